@@ -1,0 +1,1 @@
+"""Crash-safe checkpoints: what to capture, how to commit it, and what to keep."""

@@ -1,0 +1,100 @@
+"""The few things that the store asks of a place that holds files. Names are relative and use slashes."""
+
+import contextlib
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+_UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
+PARTIAL = ".partial"
+"""The suffix of a file that is about to get its real name."""
+
+
+class LocalFiles:
+    def __init__(self, root: Path) -> None:
+        self.root = root.absolute()
+
+    def names(self, folder: str = "") -> list[str]:
+        """List a folder. Only one that does not exist is empty: any other error is the caller's to see."""
+        try:
+            return sorted(path.name for path in (self.root / folder).iterdir())
+        except FileNotFoundError:
+            return []
+
+    def read(self, name: str) -> BinaryIO:
+        return (self.root / name).open("rb")
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        """Write a new file. It is durable, and so is the way to it, when the block ends."""
+        path = self.root / name
+        new_folders = [folder for folder in path.parents if not folder.exists()]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        for entry in (path, *new_folders):
+            _sync_folder(entry.parent)
+
+    def publish(self, name: str, content: bytes) -> None:
+        """Make a file appear whole or not at all.
+
+        Raises:
+            FileExistsError: The name is taken.
+        """
+        partial_name = f"{name}.{secrets.token_hex(4)}{PARTIAL}"
+        path, partial = self.root / name, self.root / partial_name
+        try:
+            with self.create(partial_name) as file:
+                file.write(content)
+            try:
+                os.link(partial, path)
+            except OSError as error:
+                # NFS can report a failure after it has made the link.
+                if not (path.exists() and path.samefile(partial)):
+                    if error.errno not in _UNSUPPORTED:
+                        raise
+                    if path.exists():
+                        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path)) from None
+                    partial.rename(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        _sync_folder(path.parent)
+
+    def delete(self, name: str) -> None:
+        """Delete a file, durably, or a folder with all that is in it."""
+        path = self.root / name
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        elif os.path.lexists(path):
+            path.unlink()
+            _sync_folder(path.parent)
+
+    def point(self, name: str, target: str) -> None:
+        """Aim a symlink at ``target``, where the file system has them. A real file of that name is left alone."""
+        link = self.root / name
+        relative = os.path.relpath(self.root / target, link.parent)
+        if str(link.readlink()) == relative if link.is_symlink() else link.exists():
+            return
+        partial = link.with_name(link.name + PARTIAL)
+        with contextlib.suppress(OSError):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            partial.unlink(missing_ok=True)
+            partial.symlink_to(relative)
+            partial.replace(link)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)

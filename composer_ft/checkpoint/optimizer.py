@@ -1,0 +1,86 @@
+"""Optimizer state by parameter name, in the layout that Composer writes.
+
+Composer's own way takes a dummy step on an optimizer without state, fails on a parameter that never had a
+gradient, and drops the state of frozen ones.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from composer.core import State
+from torch.nn.parallel import DistributedDataParallel
+
+from composer_ft.errors import SetupChangedError
+from composer_ft.notices import some
+
+_OUTSIDE = "<outside the model>"
+
+
+def bare_model(state: State) -> torch.nn.Module:
+    return state.model.module if isinstance(state.model, DistributedDataParallel) else state.model
+
+
+def named_parameters(state: State) -> dict[str, torch.Tensor]:
+    """The model's parameters under their checkpoint names, then any others that the optimizer holds."""
+    named: dict[str, torch.Tensor] = {
+        name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", ""): parameter
+        for name, parameter in bare_model(state).named_parameters()
+    }
+    inside = set(map(id, named.values()))
+    outside = [parameter for parameter in optimized(state) if id(parameter) not in inside]
+    return named | {f"{_OUTSIDE}.{number}": parameter for number, parameter in enumerate(outside)}
+
+
+def outside_the_model(state: State) -> dict[str, torch.Tensor]:
+    return {name: value for name, value in named_parameters(state).items() if name.startswith(_OUTSIDE)}
+
+
+def optimized(state: State) -> Iterator[torch.Tensor]:
+    return (parameter for each in state.optimizers for group in each.param_groups for parameter in group["params"])
+
+
+def capture(state: State) -> dict[str, Any]:
+    optimizer = state.optimizers[0]
+    name_of = {id(parameter): name for name, parameter in named_parameters(state).items()}
+    saved = optimizer.state_dict()
+    indices = (index for group in saved["param_groups"] for index in group["params"])
+    names = {index: name_of[id(parameter)] for index, parameter in zip(indices, optimized(state), strict=True)}
+    # Every parameter gets an entry, as Composer's load_path needs one for each.
+    states: dict[str, Any] = {name: {} for name in names.values()}
+    states.update({names.get(key, key): value for key, value in saved["state"].items()})
+    groups = [{**group, "params": [names[index] for index in group["params"]]} for group in saved["param_groups"]]
+    return {type(optimizer).__qualname__: {**saved, "state": states, "param_groups": groups}}
+
+
+def missing_parameters(state: State, saved: dict[str, Any]) -> list[str]:
+    parameters = named_parameters(state)
+    return [name for group in saved["param_groups"] for name in group["params"] if name not in parameters]
+
+
+def restore_groups(state: State, saved: dict[str, Any]) -> None:
+    """Put the parameters into the saved groups: callbacks may have added or frozen some within the fit."""
+    if missing := missing_parameters(state, saved):
+        raise SetupChangedError(f"The saved optimizer has parameters that the script does not build: {some(missing)}.")
+    optimizer, parameters = state.optimizers[0], named_parameters(state)
+    del optimizer.param_groups[len(saved["param_groups"]) :]
+    for number, group in enumerate(saved["param_groups"]):
+        if number == len(optimizer.param_groups):
+            optimizer.param_groups.append({})
+        optimizer.param_groups[number].update(group, params=[parameters[name] for name in group["params"]])
+
+
+def restore_state(state: State, saved: dict[str, Any]) -> None:
+    """Load the state of each parameter that the optimizer holds now, and leave its groups as they are."""
+    optimizer = state.optimizers[0]
+    name_of = {id(parameter): name for name, parameter in named_parameters(state).items()}
+    index_of = {name_of[id(parameter)]: index for index, parameter in enumerate(optimized(state))}
+    was_parameter = {name for group in saved["param_groups"] for name in group["params"]}
+    states = {
+        index_of.get(name, name): value
+        for name, value in saved["state"].items()
+        if (name in index_of and value) or name not in was_parameter
+    }
+    groups = list(optimizer.param_groups)
+    optimizer.load_state_dict({**saved, "state": states, "param_groups": optimizer.state_dict()["param_groups"]})
+    optimizer.param_groups = groups

@@ -1,0 +1,189 @@
+"""Capture a trainer's state, and put it back."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from composer.core import Callback, State, Time
+from composer.loggers import Logger
+from composer.utils import dist
+from torchmetrics import Metric
+
+from composer_ft import _composer
+from composer_ft.checkpoint import hooks, optimizer
+from composer_ft.data import randomness
+from composer_ft.errors import SetupChangedError
+from composer_ft.ledger import Ledger
+from composer_ft.notices import some, warn
+
+TRACKER = "FitTracker"
+_CAPTURED_HERE = ("optimizers", "schedulers", "algorithms", "callbacks", "dataset_state")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The content of a checkpoint. A captured one shares its tensors with the live state."""
+
+    payload: dict[str, Any]
+    """Composer's ``{"state", "rng"}``, which its ``load_path`` reads."""
+    resume: dict[str, Any]
+    """What Composer's layout has no place for. Empty for a checkpoint that Composer wrote."""
+
+    @property
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = self.payload["state"]
+        return state
+
+    @property
+    def of_this_rank(self) -> dict[str, Any]:
+        ranks = self.resume.get("ranks", [])
+        return ranks[dist.get_global_rank()] if len(ranks) == dist.get_world_size() else {}
+
+    def saved(self, kind: str) -> hooks.Saved:
+        """The states of the ``callbacks``, ``algorithms`` or ``schedulers``."""
+        values = self.state.get(kind, {})
+        return values if isinstance(values, list) else hooks.with_twins(values, self.resume.get(f"twin_{kind}", []))
+
+    def by_owner(self) -> dict[str, Any]:
+        """The parts into which users' code can put anything."""
+        parts = {
+            f"{kind[:-1]} {name} (no. {number})": state
+            for kind in ("callbacks", "algorithms", "schedulers")
+            for number, (name, state) in enumerate(self.saved(kind), start=1)
+        }
+        rest = {f"the {key}": self.state.get(key) for key in ("model", "optimizers", "integrations", "train_metrics")}
+        return parts | rest | {"the metrics or the data": (self.state.get("eval_metrics"), self.resume.get("ranks"))}
+
+
+def capture(state: State, callbacks: list[Callback], ledger: Ledger, data: dict[str, Any]) -> Snapshot:
+    """Capture ``state`` with the given ``callbacks``, which do not include the tracker of ``ledger``."""
+    attributes = state.serialized_attributes
+    state.serialized_attributes = [name for name in attributes if name not in _CAPTURED_HERE]
+    try:
+        values = state.state_dict()
+    finally:
+        state.serialized_attributes = attributes
+    callback_states, scheduler_states = hooks.capture(callbacks), hooks.capture(state.schedulers)
+    values |= {
+        "optimizers": optimizer.capture(state),
+        "schedulers": dict(scheduler_states),
+        "algorithms": hooks.capture(state.algorithms),
+        "callbacks": {**dict(callback_states), TRACKER: {"ledger": ledger.to_json()}},
+    }
+
+    parameters, model = optimizer.named_parameters(state), optimizer.bare_model(state)
+    optimized = set(map(id, optimizer.optimized(state)))
+    of_this_rank = {
+        "data": data,
+        "metrics": {key: _composer.metric_state(metric) for key, metric in _metrics(state).items()},
+        # Nothing zeroes these, and clipping by the norm counts them.
+        "stray_gradients": {
+            name: each.grad for name, each in parameters.items() if id(each) not in optimized and each.grad is not None
+        },
+    }
+    cells = (_composer.last_batch_due(evaluator.eval_interval) for evaluator in state.evaluators)
+    resume = {
+        "twin_callbacks": hooks.twins_of(callback_states),
+        "twin_schedulers": hooks.twins_of(scheduler_states),
+        "outside_the_model": {name: each.detach() for name, each in optimizer.outside_the_model(state).items()},
+        "frozen": [name for name, each in parameters.items() if not each.requires_grad],
+        "in_eval_mode": [name for name, module in model.named_modules() if not module.training],
+        "previous_timestamp": state.previous_timestamp,
+        "last_evaluated": [None if cell is None else int(cell.cell_contents) for cell in cells],
+        "microbatch_size": state.device_train_microbatch_size,
+        "values": {
+            name: getattr(state, name) for name in ("train_metric_values", "eval_metric_values", "total_loss_dict")
+        },
+    }
+    rng, ranks = zip(*dist.all_gather_object((randomness.global_state(), of_this_rank)), strict=True)
+    return Snapshot({"state": values, "rng": list(rng)}, {**resume, "ranks": list(ranks)})
+
+
+def check_model(state: State, saved: dict[str, Any], source: str, strict: bool) -> None:
+    """Compare keys and shapes, which Composer's full load does not."""
+    live = state.get_model_state_dict()
+    reshaped = [
+        f"{key} (saved {tuple(saved[key].shape)}, now {tuple(value.shape)})"
+        for key, value in live.items()
+        if isinstance(value, torch.Tensor) and key in saved and saved[key].shape != value.shape
+        if not torch.nn.parameter.is_lazy(value)
+    ]
+    kinds = {
+        "not in the checkpoint": [key for key in live if key not in saved],
+        "not in the model": [key for key in saved if key not in live],
+        "of another shape": reshaped,
+    }
+    if problems := [f"  {kind}: {some(keys)}" for kind, keys in kinds.items() if keys]:
+        message = "\n".join([f"The model does not match {source}.", *problems])
+        if reshaped or strict:
+            cure = "" if reshaped else ", or pass load_strict_model_weights=False to load what matches"
+            raise SetupChangedError(f"{message}\nBuild the model as it was then{cure}.")
+        warn(message)
+
+
+def restore_model(state: State, logger: Logger, snapshot: Snapshot) -> None:
+    # Composer renames keys in the dictionary that it is given, and calls eval() on any algorithms in it.
+    state.load_model_state({"model": copy.copy(snapshot.state["model"])}, logger, strict=False)
+    saved = snapshot.resume.get("outside_the_model", {})
+    for name, parameter in optimizer.outside_the_model(state).items():
+        if name in saved and saved[name].shape == parameter.shape:
+            parameter.detach().copy_(saved[name])
+
+
+def restore_frozen(state: State, snapshot: Snapshot) -> None:
+    if "frozen" in snapshot.resume:
+        frozen = set(snapshot.resume["frozen"])
+        for name, parameter in optimizer.named_parameters(state).items():
+            if name in snapshot.state["model"] or name in frozen:
+                parameter.requires_grad_(name not in frozen)
+
+
+def restore_modes(state: State, snapshot: Snapshot) -> None:
+    """Callbacks put modules such as batch norm into eval mode at an epoch's start, and a resume has no such start."""
+    in_eval_mode = set(snapshot.resume.get("in_eval_mode", ()))
+    for name, module in optimizer.bare_model(state).named_modules():
+        module.training = name not in in_eval_mode
+
+
+def restore_loop_state(state: State, snapshot: Snapshot) -> None:
+    """Restore the small things that Composer's loop carries from batch to batch."""
+    resume, of_this_rank = snapshot.resume, snapshot.of_this_rank
+    scaler_state = next(iter(snapshot.state.get("scaler", {}).values()), None)
+    if scaler_state and state.scaler is not None:
+        state.scaler.load_state_dict(scaler_state)
+    if not resume:
+        return
+
+    state.previous_timestamp = resume["previous_timestamp"]
+    for name, values in resume["values"].items():
+        setattr(state, name, dict(values))
+    if state.auto_microbatching:
+        state.device_train_microbatch_size = resume["microbatch_size"]
+    for evaluator, batch in zip(state.evaluators, resume["last_evaluated"], strict=False):
+        if batch is not None and (cell := _composer.last_batch_due(evaluator.eval_interval)) is not None:
+            cell.cell_contents = Time.from_batch(batch)
+    for key, metric in _metrics(state).items():
+        parts = dict(metric.named_modules())
+        for path, values in of_this_rank.get("metrics", {}).get(key, {}).items():
+            for name, value in values.items() if path in parts else ():
+                setattr(parts[path], name, value)
+        state.device.module_to_device(metric)
+    parameters = optimizer.named_parameters(state)
+    for name, gradient in of_this_rank.get("stray_gradients", {}).items():
+        if name in parameters:
+            parameters[name].grad = gradient.to(parameters[name].device)
+
+
+def restore_rng(saved: list[dict[str, Any]] | None) -> None:
+    if saved and dist.get_global_rank() < len(saved):
+        randomness.set_global_state(saved[dist.get_global_rank()])
+
+
+def _metrics(state: State) -> dict[str, Metric]:
+    train = {f"train/{name}": metric for name, metric in (state.train_metrics or {}).items()}
+    return train | {
+        f"eval/{label}/{name}": metric
+        for label, metrics in state.eval_metrics.items()
+        for name, metric in metrics.items()
+    }

@@ -1,0 +1,41 @@
+"""When to save, and what to keep."""
+
+from collections.abc import Callable, Collection, Sequence
+
+from composer.core import Event, State, Time
+from composer.utils import create_interval_scheduler
+
+from composer_ft import _composer
+
+Interval = int | str | Time | Callable[[State, Event], bool]
+
+_SAFE_EVENTS = (Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT, Event.ITERATION_CHECKPOINT)
+
+
+class WhenToSave:
+    """The one place that decides on a save within a fit. Everything else only sets ``requested``."""
+
+    def __init__(self, interval: Interval) -> None:
+        self._is_due = interval if callable(interval) else create_interval_scheduler(interval, False)
+        self.requested = False
+
+    def after(self, event: Event, state: State) -> bool:
+        """Whether to save now that all hooks of ``event`` have run."""
+        if event not in _SAFE_EVENTS:
+            return False
+        self.requested = self._is_due(state, event) or self.requested
+        # A save at the fit's last step would lose the hooks and the evaluation that are still to come.
+        return self.requested and state.timestamp < state.max_duration and not _iteration_is_ending(state)
+
+
+def _iteration_is_ending(state: State) -> bool:
+    length = _composer.iteration_length(state)
+    if length is None:
+        return False
+    timestamp = state.timestamp
+    return bool((timestamp.epoch_in_iteration if length.unit.value == "ep" else timestamp.token_in_iteration) >= length)
+
+
+def expired(history: Sequence[int], protected: Collection[int], keep: int) -> list[int]:
+    """The checkpoints to delete, so that the newest ``keep`` remain beside the protected. Negative keeps all."""
+    return [] if keep < 0 else [number for number in history if number not in protected][:-keep]

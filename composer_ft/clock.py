@@ -1,0 +1,84 @@
+"""Show Composer's ``State`` on a fit's clock or on the run's, so that Composer's own code works unchanged."""
+
+import datetime
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+from composer.core import State, Time, Timestamp, TimeUnit
+
+from composer_ft import _composer
+from composer_ft.counters import COUNTER_OF_UNIT, Span, Stamp
+from composer_ft.ledger import FitRecord
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a clock shows as ``timestamp``, ``max_duration`` and ``dataloader_len``."""
+
+    now: Stamp
+    end: Span
+    epoch_length: int | None
+
+
+class Clocked:
+    """Marks a scheduler that reads one of these clocks, and so has no rate before its fit is open."""
+
+
+def shown(state: State, reading: Reading) -> AbstractContextManager[None]:
+    return _composer.other_clock(state, to_timestamp(reading.now), to_time(reading.end), reading.epoch_length)
+
+
+def fit_reading(record: FitRecord, moment: Stamp) -> Reading:
+    elapsed, length = moment.since(record.start), record.start.until(record.target)
+    if length.unit == "ep" and record.epoch_length is not None:
+        # Schedulers turn epochs into batches by the loader's length, so count batches the same way.
+        before = record.start.batch_in_epoch
+        elapsed = replace(elapsed, batch=elapsed.epoch * record.epoch_length + moment.batch_in_epoch - before)
+        if before:
+            length = Span(length.value * record.epoch_length - before, "ba")
+    return Reading(elapsed, length, record.epoch_length)
+
+
+def run_reading(record: FitRecord, moment: Stamp, horizon: Span, first_epoch_length: int | None) -> Reading:
+    """Loaders differ in length and a curve needs one unit, so an epoch always counts as the first fit's."""
+    now = record.on_run_clock(moment)
+    if horizon.unit == "ep" and first_epoch_length is not None and record.epoch_length is not None:
+        into_epoch = moment.batch_in_epoch * first_epoch_length // record.epoch_length
+        now = replace(now, batch=now.epoch * first_epoch_length + into_epoch)
+    return Reading(now, horizon, first_epoch_length)
+
+
+def to_stamp(timestamp: Timestamp) -> Stamp:
+    return Stamp.from_counters(timestamp.state_dict())
+
+
+def to_timestamp(stamp: Stamp) -> Timestamp:
+    values = {
+        name: datetime.timedelta(seconds=value) if name.endswith("_wct") else value
+        for name, value in vars(stamp).items()
+    }
+    return Timestamp(**values)  # type: ignore[arg-type]
+
+
+def to_span(time: Time) -> Span:
+    return Span(int(time), time.unit.value)
+
+
+def to_time(span: Span) -> Time:
+    return Time(span.value, TimeUnit(span.unit))
+
+
+def epoch_length(state: State) -> int | None:
+    return None if state.dataloader_len is None else int(state.dataloader_len)
+
+
+def parse_total(total_duration: int | str | Time | None) -> Span | None:
+    if total_duration is None:
+        return None
+    total = Time.from_input(total_duration, TimeUnit.EPOCH)
+    if total.unit.value not in COUNTER_OF_UNIT or total.value <= 0:
+        raise ValueError(
+            f"total_duration must be a positive number of epochs, batches, samples or tokens, such as '10ep' or "
+            f"'5000ba', not {total_duration!r}."
+        )
+    return to_span(total)

@@ -1,0 +1,1 @@
+"""Put the training data back where a checkpoint was taken."""

@@ -1,0 +1,232 @@
+"""What a call of ``fit()`` should do, as a pure function of the call and the ledger."""
+
+import enum
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from composer_ft.changes import BITS, Change, Setup, compare, option_for, side_by_side
+from composer_ft.counters import Span, Stamp
+from composer_ft.errors import SetupChangedError
+from composer_ft.ledger import FitRecord, Groups, Ledger
+
+
+class Action(enum.Enum):
+    START = enum.auto()
+    RESUME = enum.auto()
+    SKIP = enum.auto()
+    """The fit is finished."""
+    NOTHING = enum.auto()
+    """The fit has no time to train in. It gets no record, so a larger budget can still reopen the fit before it."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of ``fit()``, after Composer has processed its arguments."""
+
+    name: str | None
+    clock: Stamp
+    end: Span
+    """The ``max_duration`` that Composer computed."""
+    new_loader: bool
+    epoch_length: int | None
+    batch_size: int | None
+    """The global batch size, where the loader tells it."""
+    setup: Setup
+    groups: Groups
+
+
+@dataclass(frozen=True)
+class Rules:
+    allowed: Collection[str] = ()
+    """The keys of ``allow_changes``."""
+    can_allow: bool = False
+    """Whether the trainer has that option at all."""
+    keep_horizons: bool = False
+    """Whether a fit that has begun keeps its ``over_run`` horizon when the total changes."""
+    run: str = "this run"
+    """How messages name the run."""
+
+    def cure(self, keys: Collection[str]) -> str:
+        option = option_for({*self.allowed, *keys})
+        return f"pass {option}" if self.can_allow else f"switch to composer_ft.Trainer and pass {option}"
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    record: FitRecord
+    """The record from here on."""
+    saved: FitRecord
+    """The record as the ledger had it."""
+    changed: frozenset[str] = frozenset()
+    """The keys in which the script differs from what the fit was trained with."""
+    warnings: tuple[str, ...] = ()
+
+
+def decide(ledger: Ledger, index: int, call: Call, rules: Rules) -> Decision:
+    """Decide for the call that meets record ``index``.
+
+    Raises:
+        SetupChangedError: The call would train something other than the record, and that is not allowed.
+    """
+    if index == len(ledger.records) or call.clock.reached(call.end):
+        return _begin(ledger, index, call)
+
+    saved = ledger.records[index]
+    is_last = index == len(ledger.records) - 1
+    can_go_on = not saved.finished or (is_last and not saved.stopped_early)
+    differences = compare(saved.accepted_setup or saved.setup, call.setup)
+    bits = [change for change in differences if change.key == BITS]
+    changes = [change for change in differences if change.key != BITS]
+    _refuse_unless_allowed(saved, index, changes, can_go_on, rules)
+
+    changed = {change.key for change in compare(saved.setup, call.setup)}
+    log = [{"batch": saved.now.batch, **vars(change)} for change in changes]
+    noted = replace(saved, accepted_changes=saved.accepted_changes + log)
+    if can_go_on:
+        record, warnings = _go_on(ledger, noted, index, call, changed, rules)
+        if not saved.finished or (not record.now.reached(record.stop_at) and not budget_spent(ledger, record)):
+            if bits:
+                warnings.append(
+                    f"Resuming {saved.title(index)} with settings that can change the bits of the result:\n"
+                    + side_by_side(bits)
+                )
+            if changes:
+                warnings.append(f"Resuming {saved.title(index)} with allowed changes:\n{side_by_side(changes)}")
+            if record.horizon != saved.horizon:
+                changed.add("total_duration")
+            return Decision(Action.RESUME, record, saved, frozenset(changed), tuple(warnings))
+
+    if not changes:
+        return Decision(Action.SKIP, saved, saved, frozenset(changed))
+    warning = f"Finished {saved.title(index)} is not trained again for these allowed changes:\n{side_by_side(changes)}"
+    record = replace(noted, name=call.name, accepted_setup=call.setup)
+    return Decision(Action.SKIP, record, saved, frozenset(changed), (warning,))
+
+
+def settle_total(saved: Span | None, given: Span | None, rules: Rules) -> Span | None:
+    """The run's budget after a restart: the saved one, unless another is given and allowed."""
+    if given is None or given == saved:
+        return saved
+    if "total_duration" in rules.allowed:
+        return given
+    raise SetupChangedError(
+        f"Cannot resume {rules.run}: its total duration changed.\n"
+        f"{side_by_side([Change('total_duration', 'total_duration', saved, given)])}\n"
+        f"Leave total_duration out to keep the saved value, or {rules.cure(['total_duration'])}."
+    )
+
+
+def budget_spent(ledger: Ledger, record: FitRecord) -> bool:
+    return ledger.total_duration is not None and record.on_run_clock(record.now).reached(ledger.total_duration)
+
+
+def _begin(ledger: Ledger, index: int, call: Call) -> Decision:
+    start, end = call.clock, call.end
+    past_the_end = call.epoch_length is not None and start.batch_in_epoch >= call.epoch_length
+    if start.batch_in_epoch and (call.new_loader or past_the_end):
+        start = start.at_next_epoch()
+        end = replace(end, value=end.value + 1) if end.unit == "ep" else end
+
+    run_start = Stamp()
+    if index:
+        previous = ledger.records[index - 1]
+        run_start = previous.on_run_clock(previous.now)
+        if run_start.batch_in_epoch and not start.batch_in_epoch:
+            run_start = run_start.at_next_epoch()
+
+    record = FitRecord(
+        name=call.name,
+        start=start,
+        run_start=run_start,
+        now=start,
+        last_step=start,
+        target=end,
+        stop_at=end,
+        horizon=ledger.total_duration,
+        epoch_length=call.epoch_length,
+        setup=call.setup,
+        groups_at_start=call.groups,
+        groups=call.groups,
+    )
+    if start.reached(end):
+        reason = f"scale_schedule_ratio puts its end at {end}, which the run has passed"
+    elif budget_spent(ledger, record):
+        reason = f"total_duration={ledger.total_duration} is used up"
+    else:
+        record, warnings = _within_budget(ledger, record, index, end)
+        return Decision(Action.START, record, record, warnings=tuple(warnings))
+    return Decision(
+        Action.NOTHING, record, record, warnings=(f"Nothing is trained in {record.title(index)}: {reason}.",)
+    )
+
+
+def _go_on(
+    ledger: Ledger, saved: FitRecord, index: int, call: Call, changed: set[str], rules: Rules
+) -> tuple[FitRecord, list[str]]:
+    """The record of a fit that trains on, under the script's present set-up."""
+    now = saved.now
+    if changed & {"data", "workers"}:
+        now = now.at_epoch_start()
+    elif changed & {"batch_size", "world_size"}:
+        now = replace(now, batch_in_epoch=now.sample_in_epoch // call.batch_size if call.batch_size else 0)
+        now = replace(now, sample_in_epoch=now.batch_in_epoch * (call.batch_size or 0))
+
+    keeps_horizon = rules.keep_horizons and not changed - {BITS}
+    record = replace(
+        saved,
+        name=call.name,
+        now=now,
+        horizon=saved.horizon if keeps_horizon else ledger.total_duration,
+        epoch_length=call.epoch_length,
+        finished=False,
+        checkpoint=None,
+        setup=call.setup,
+        accepted_setup=None,
+        groups_at_start=call.groups,
+    )
+    if "duration" not in changed and record.horizon == saved.horizon:
+        return record, []
+    length = call.clock.until(call.end)
+    return _within_budget(ledger, record, index, Span(saved.start.count(length.unit) + length.value, length.unit))
+
+
+def _within_budget(ledger: Ledger, record: FitRecord, index: int, end: Span) -> tuple[FitRecord, list[str]]:
+    """Aim the fit at ``end`` or at the budget's end, whichever is known to come first."""
+    warnings = []
+    if total := ledger.total_duration:
+        limit = Span(record.start.count(total.unit) + record.run_start.until(total).value, total.unit)
+        if _known_to_come_first(limit, end, record):
+            warnings.append(
+                f"total_duration={total} cuts {record.title(index)} from {record.start.until(end)} "
+                f"to {record.start.until(limit)}."
+            )
+            end = limit
+    return replace(record, target=end, stop_at=end), warnings
+
+
+def _known_to_come_first(one: Span, other: Span, record: FitRecord) -> bool:
+    if one.unit == other.unit:
+        return one.value < other.value
+    to_one, to_other = (record.now.batches_until(point, record.epoch_length) for point in (one, other))
+    return to_one is not None and to_other is not None and to_one < to_other
+
+
+def _refuse_unless_allowed(saved: FitRecord, index: int, changes: list[Change], can_go_on: bool, rules: Rules) -> None:
+    keys = {change.key for change in changes}
+    if "duration" in keys and not can_go_on:
+        why = "was stopped early" if saved.stopped_early else "later fits build on it"
+        cure = f"Its length cannot change, as it is finished and {why}. Restore it; to train more, append a fit."
+    elif keys <= set(rules.allowed):
+        return
+    elif saved.finished and "duration" not in keys:
+        cure = f"Restore the saved values, or {rules.cure(keys)} to pass this finished fit without training it again."
+    else:
+        where = "the data's first sample" if keys & {"data", "workers"} else f"sample {saved.elapsed.sample:,}"
+        cure = f"Restore the saved values, or {rules.cure(keys)} to go on from {where}."
+    if keys & {"name", "data", "duration"}:
+        cure += "\nCalls meet the saved fits in order: a restart must not insert, remove, reorder or skip a fit()."
+    raise SetupChangedError(
+        f"Cannot resume {saved.title(index)} of {rules.run} at batch {saved.now.batch:,}: its set-up changed.\n"
+        f"{side_by_side(changes)}\n{cure}"
+    )

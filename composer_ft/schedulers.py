@@ -1,0 +1,124 @@
+"""Schedulers that read their horizon from the ledger."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Literal
+
+from composer.core import State, Time
+from composer.optim import ComposerScheduler
+from torch.optim.lr_scheduler import LRScheduler
+
+from composer_ft import _composer, clock
+from composer_ft.callbacks.fit_tracker import keeper_among
+from composer_ft.errors import ResumeError
+
+__all__ = ["WarmupStableDecayScheduler", "over_fit", "over_run"]
+
+
+def over_fit(scheduler: Callable[..., float]) -> ComposerScheduler:
+    """Run a Composer scheduler on the clock of each fit: time starts at 0, and ``1dur`` is the fit's length.
+
+    Example:
+        >>> trainer.fit(train_dataloader=code, duration="5000ba", schedulers=over_fit(LinearScheduler()))
+
+    Args:
+        scheduler: Any of Composer's schedulers, or a function of ``state`` or of ``state, ssr``.
+    """
+    return _Over("fit", scheduler)
+
+
+def over_run(scheduler: Callable[..., float]) -> ComposerScheduler:
+    """Run a Composer scheduler on the clock of the run: one curve across all fits, and ``1dur`` is ``total_duration``.
+
+    Example:
+        >>> trainer = Trainer(model=model, total_duration="8000ba", schedulers=over_run(CosineAnnealingScheduler()))
+
+    Args:
+        scheduler: Any of Composer's schedulers, or a function of ``state`` or of ``state, ssr``.
+    """
+    return _Over("run", scheduler)
+
+
+class _Over(ComposerScheduler, clock.Clocked):
+    # The set-up check describes a scheduler by its class name and these argument names. Renaming one refuses old runs.
+    def __init__(self, span: Literal["fit", "run"], scheduler: Callable[..., float]) -> None:
+        if isinstance(scheduler, LRScheduler):
+            raise TypeError(
+                f"over_{span} takes a Composer scheduler or a function. {type(scheduler).__name__} counts its own "
+                "steps: pass it to fit() as it is."
+            )
+        if isinstance(scheduler, clock.Clocked | type) or not callable(scheduler):
+            raise TypeError(f"over_{span} takes one unwrapped scheduler object or function, not {scheduler!r}.")
+        self.span = span
+        self.scheduler = scheduler
+        self._takes_ratio = len(inspect.signature(scheduler).parameters) > 1
+
+    def __call__(self, state: State, ssr: float = 1.0) -> float:
+        if ssr != 1.0 and not self._takes_ratio:
+            raise ValueError(f"scale_schedule_ratio needs a scheduler that takes (state, ssr), not {self.scheduler!r}.")
+        if (keeper := keeper_among(state.callbacks)) is None:
+            raise ResumeError(
+                f"over_{self.span} needs a ledger. Use composer_ft.Trainer, or add a FitTracker callback."
+            )
+        if not keeper.is_open:
+            return 1.0  # Composer asks before the fit has a record. The first rate is set when the fit opens.
+        with clock.shown(state, keeper.fit_reading(state) if self.span == "fit" else keeper.run_reading(state)):
+            return self.scheduler(state, ssr) if self._takes_ratio else self.scheduler(state)
+
+
+_DECAY_SHAPES: dict[str, Callable[[float], float]] = {
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "sqrt": lambda done: 1 - math.sqrt(done),
+}
+
+
+class WarmupStableDecayScheduler(ComposerScheduler):
+    """Rise linearly from 0, hold the base rate, and decay over the last stretch.
+
+    Up to the decay, the curve does not depend on the run's length if ``t_warmup`` is absolute.
+    So a run can be made longer without a jump in the rate.
+
+    Example:
+        >>> over_run(WarmupStableDecayScheduler(t_warmup="500ba", t_decay="0.1dur"))
+
+    Args:
+        t_warmup: The length of the warm-up. ``scale_schedule_ratio`` does not scale it.
+        t_decay: The length of the decay, which ends at ``t_max``.
+        t_max: The end of the schedule.
+        alpha_f: The final multiplier of the base rate.
+        shape: ``linear``, ``cosine``, or ``sqrt`` for one minus the square root.
+    """
+
+    def __init__(
+        self,
+        t_warmup: str | Time,
+        t_decay: str | Time = "0.1dur",
+        t_max: str | Time = "1dur",
+        alpha_f: float = 0.0,
+        shape: Literal["linear", "cosine", "sqrt"] = "linear",
+    ) -> None:
+        if shape not in _DECAY_SHAPES:
+            raise ValueError(f"shape must be one of {', '.join(_DECAY_SHAPES)}, not {shape!r}.")
+        self.t_warmup, self.t_decay, self.t_max = map(Time.from_input, (t_warmup, t_decay, t_max))
+        if min(self.t_warmup.value, self.t_decay.value, self.t_max.value) < 0:
+            raise ValueError("t_warmup, t_decay and t_max cannot be negative.")
+        self.alpha_f = alpha_f
+        self.shape = shape
+
+    def __call__(self, state: State, ssr: float = 1.0) -> float:
+        warmup = _composer.convert_time(self.t_warmup, state)
+        decay, end = (_composer.convert_time(time, state, ssr) for time in (self.t_decay, self.t_max))
+        if decay.unit != end.unit:
+            raise ValueError(f"t_decay ({decay}) and t_max ({end}) must be in the same unit.")
+        if decay.value + (warmup.value if warmup.unit == end.unit else 0) > end.value:
+            raise ValueError(f"t_warmup ({warmup}) and t_decay ({decay}) do not fit into t_max ({end}).")
+
+        if state.timestamp < warmup:
+            return int(state.timestamp.get(warmup.unit)) / int(warmup)
+        into_decay = int(state.timestamp.get(end.unit)) - int(end - decay)
+        if into_decay < 0:
+            return 1.0
+        done = min(into_decay / int(decay), 1.0) if decay.value else 1.0
+        return self.alpha_f + (1 - self.alpha_f) * _DECAY_SHAPES[self.shape](done)

@@ -1,0 +1,130 @@
+"""The harness's side inside a launch: write down what happens, and die at the chosen moment."""
+
+import json
+import os
+import resource
+import signal
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from composer.core import Callback, Event, State
+from composer.loggers import Logger
+
+_PLACES = ("file", "write", "exit")
+_FILE_OPERATIONS = ("os.mkdir", "os.link", "os.symlink", "os.rename", "os.remove", "os.rmdir")
+_EVENTS_OF_EVERY_START = (Event.INIT, Event.BEFORE_LOAD, Event.AFTER_LOAD)
+_TORN_AT_BYTE = 200
+
+
+@dataclass(frozen=True)
+class Kill:
+    """A moment at which to send SIGKILL.
+
+    Attributes:
+        at: A Composer event such as ``"batch_end"``; ``"file"``, just before an operation that changes the run's
+            folder; ``"write"``, part-way through writing a file there; or ``"exit"``, after the script's last line.
+        count: Which occurrence within one launch, from 1.
+    """
+
+    at: str
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        if self.at not in (*_PLACES, *(event.value for event in Event)) or self.count < 1:
+            raise ValueError(f"{self} needs a count from 1, and an event's name in lower case or one of {_PLACES}.")
+
+
+class Probe(Callback):
+    """Writes a journal outside the run's folder. A checkpoint holds only how far the journal had got."""
+
+    def __init__(self, folder: Path, journal: Path, kill: Kill | None) -> None:
+        self.state: State | None = None
+        self._folder = str(folder)
+        self._journal = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self._kill = kill
+        self._pid = os.getpid()
+        self._moments: Counter[str] = Counter()
+        self._place = self._steps = 0
+        self._step: dict[str, Any] = {}
+        self._is_captured = self._is_written = False
+        sys.addaudithook(self._audit)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._is_captured = True
+        return {"place": self._place, "steps": self._steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._place, self._steps = state["place"], state["steps"]
+
+    def run_event(self, event: Event, state: State, logger: Logger) -> None:
+        self.state = state
+        self._note_finished_save()
+        if event is Event.BATCH_START:
+            self._step = {"step": self._steps, "samples": _digest(state.batch)}
+        elif event is Event.AFTER_TRAIN_BATCH:
+            self._step["rates"] = [float(group["lr"]) for each in state.optimizers for group in each.param_groups]
+        if event not in _EVENTS_OF_EVERY_START:
+            label = f"{event.value} at batch {int(state.timestamp.batch)}"
+            self._write(place=self._place, event=label, **(self._step if event is Event.BATCH_END else {}))
+            self._place += 1
+            self._steps += event is Event.BATCH_END
+        self._reach(event.value)
+
+    def script_has_ended(self) -> None:
+        self._note_finished_save()
+        self._write(length=self._place)
+        self._reach("exit")
+
+    def _note_finished_save(self) -> None:
+        if self._is_written:
+            self._write(saved=self._steps)
+        self._is_captured = self._is_written = False
+
+    def _reach(self, moment: str) -> None:
+        self._moments[moment] += 1
+        self._write(moment=moment, count=self._moments[moment])
+        if self._kill != Kill(moment, self._moments[moment]):
+            return
+        if moment != "write":
+            _die()
+        # The kernel cuts the write short at this size and sends SIGXFSZ.
+        signal.signal(signal.SIGXFSZ, _die)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (_TORN_AT_BYTE, _TORN_AT_BYTE))
+
+    def _audit(self, name: str, arguments: tuple[Any, ...]) -> None:
+        writes = name == "open" and bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+        if not (writes or name in _FILE_OPERATIONS) or os.getpid() != self._pid:
+            return
+        paths = [os.fsdecode(each) for each in arguments[:2] if isinstance(each, str | bytes | os.PathLike)]
+        within_rmtree = name == "os.remove" and arguments[1] not in (None, -1)
+        if within_rmtree or any(f"{path}/".startswith(f"{self._folder}/") for path in paths):
+            self._reach("file")
+            if writes:
+                self._is_written = self._is_captured
+                self._reach("write")
+
+    def _write(self, **entry: Any) -> None:
+        os.write(self._journal, json.dumps(entry).encode() + b"\n")
+
+
+def _die(*_: object) -> None:
+    """Take the loader's workers along, as a lost machine would. Each launch leads its own process group."""
+    os.killpg(0, signal.SIGKILL)
+
+
+def _digest(batch: Any) -> str:
+    if isinstance(batch, torch.Tensor):
+        batch = batch.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    if isinstance(batch, np.ndarray):
+        return xxhash.xxh3_64_hexdigest(batch.tobytes())
+    if isinstance(batch, Mapping):
+        batch = list(batch.items())
+    text = "".join(map(_digest, batch)) if isinstance(batch, list | tuple) else repr(batch)
+    return xxhash.xxh3_64_hexdigest(text.encode())

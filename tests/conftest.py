@@ -1,0 +1,22 @@
+import logging
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def notices(caplog):
+    """A function that gives the lines that the package has logged so far."""
+    caplog.set_level(logging.INFO, logger="composer_ft")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "composer_ft"]

@@ -1,0 +1,124 @@
+"""A tiny model and tiny data that use every source of randomness."""
+
+import random
+
+import composer
+import numpy as np
+import torch
+from composer.core import Callback
+from composer.models import ComposerClassifier
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import composer_ft
+from composer_ft.callbacks import FitTracker
+from composer_ft.equality import first_difference
+
+FEATURES, CLASSES = 4, 3
+BOTH = ("ours", "stock")
+
+
+class Noise(nn.Module):
+    def forward(self, inputs):
+        return inputs + 0.01 * (random.random() + np.random.rand()) if self.training else inputs
+
+
+def model(seed=0, hidden=5):
+    torch.manual_seed(seed)
+    layers = nn.Linear(FEATURES, hidden), nn.LayerNorm(hidden), Noise(), nn.Dropout(0.3), nn.Linear(hidden, CLASSES)
+    return ComposerClassifier(nn.Sequential(*layers), num_classes=CLASSES)
+
+
+class Numbered(Dataset):
+    """Sample ``i`` carries the id ``first + i`` in its first feature, in thousandths."""
+
+    max_seq_len = 7
+
+    def __init__(self, length=20, first=0, augment=False):
+        self.ids = torch.arange(first, first + length)
+        self.augment = augment
+
+    def __len__(self):
+        return len(self.ids)
+
+    def __getitem__(self, index):
+        number = int(self.ids[index])
+        features = torch.tensor([number / 1000, number % 2, number % 3, number % 5])
+        if self.augment:
+            features[1:] += torch.rand(3) + random.random() + np.random.rand()
+        return features, number % CLASSES
+
+
+def ids_in(batch):
+    return [round(float(value) * 1000) for value in batch[0][:, 0]]
+
+
+def loader(length=20, first=0, batch_size=4, augment=False, shuffle=True, **options):
+    return DataLoader(Numbered(length, first, augment), batch_size=batch_size, shuffle=shuffle, **options)
+
+
+def trainer(folder, *callbacks, kind="ours", lr=0.1, net=None, optimizer=torch.optim.AdamW, **options):
+    net = net or model()
+    options = {
+        "model": net,
+        "optimizers": optimizer(net.parameters(), lr=lr),
+        "run_name": "test",
+        "seed": 1,
+        "progress_bar": False,
+        "callbacks": list(callbacks),
+        **({} if folder is None else {"save_folder": str(folder), "autoresume": True, "save_interval": "2ba"}),
+        **options,
+    }
+    if kind == "ours":
+        return composer_ft.Trainer(**options)
+    if kind == "stock" and not any(isinstance(callback, FitTracker) for callback in callbacks):
+        options["callbacks"].append(FitTracker(options.pop("total_duration", None)))
+    return composer.Trainer(**options)
+
+
+class Crash(Exception):
+    pass
+
+
+class Log(Callback):
+    """Notes the steps of this process, and raises at the end of step ``crash_at`` of them."""
+
+    def __init__(self, crash_at=None):
+        self.crash_at = crash_at
+        self.batches, self.rates, self.steps = [], [], []
+
+    def batch_start(self, state, logger):
+        self.steps.append(int(state.timestamp.batch))
+        self.batches.append(ids_in(state.batch))
+        self.rates.append(state.optimizers[0].param_groups[0]["lr"])
+
+    def batch_end(self, state, logger):
+        if len(self.steps) == self.crash_at:
+            raise Crash
+
+
+def crash(script, *args, after, **kwargs):
+    """Run ``script(*args, log, **kwargs)`` until it fails at the end of its step number ``after``."""
+    log = Log(crash_at=after)
+    try:
+        script(*args, log, **kwargs)
+    except Crash:
+        return log
+    raise AssertionError(f"The script ended after {len(log.steps)} steps.")
+
+
+def weights(a_trainer):
+    return {name: value.clone() for name, value in a_trainer.state.model.state_dict().items()}
+
+
+def assert_same(one, other):
+    assert first_difference(one, other) is None
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def payloads(folder):
+    """The checkpoints' payloads, oldest first."""
+    return sorted(folder.glob("0*/*.pt"))
