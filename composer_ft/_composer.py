@@ -91,8 +91,8 @@ def around_events(
         return traces
 
     with mock.patch.object(trainer.engine, "run_event", run), warnings.catch_warnings():
-        # A resume at an epoch's last batch rightly trains none in that epoch.
-        warnings.filterwarnings("ignore", "No batches were trained")
+        # A resume at an epoch's last batch rightly trains none in that epoch, and then steps the schedulers.
+        warnings.filterwarnings("ignore", r"No batches were trained|Detected call of `lr_scheduler\.step\(\)`")
         yield
 
 

@@ -133,11 +133,10 @@ class Bookkeeper:
             self._last_step = state.previous_timestamp
         self.progress = Progress.of(state)
         total, record = self.ledger.total_duration, self.record
-        if total is None or state.timestamp >= state.max_duration:
+        if total is None:
             return
         trained = int(state.timestamp.get(total.unit)) - record.start.count(total.unit)
-        is_last_batch = to_stamp(state.timestamp).batches_until(to_span(state.max_duration), record.epoch_length) == 0
-        if trained >= record.run_start.until(total).value and not is_last_batch:
+        if trained >= record.run_start.until(total).value and not clock.is_at_last_step(state):
             warn(f"total_duration={total} is used up, so {record.title(self.position)} ends here.")
             state.stop_training()
 

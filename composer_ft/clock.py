@@ -1,6 +1,7 @@
 """Show Composer's ``State`` on a fit's clock or on the run's, so that Composer's own code works unchanged."""
 
 import datetime
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
@@ -22,6 +23,9 @@ class Reading:
 
 class Clocked:
     """Marks a scheduler that reads one of these clocks, and so has no rate before its fit is open."""
+
+    span: str
+    scheduler: Callable[..., float]
 
 
 def shown(state: State, reading: Reading) -> AbstractContextManager[None]:
@@ -70,6 +74,12 @@ def to_time(span: Span) -> Time:
 
 def epoch_length(state: State) -> int | None:
     return None if state.dataloader_len is None else int(state.dataloader_len)
+
+
+def is_at_last_step(state: State) -> bool:
+    """Whether the fit has no batch left, even if its last epoch has still to end."""
+    now, end = to_stamp(state.timestamp), to_span(state.max_duration)
+    return now.reached(end) or now.batches_until(end, epoch_length(state)) == 0
 
 
 def parse_total(total_duration: int | str | Time | None) -> Span | None:

@@ -42,7 +42,7 @@ class Rules:
     can_allow: bool = False
     """Whether the trainer has that option at all."""
     keep_horizons: bool = False
-    """Whether a fit that has begun keeps its ``over_run`` horizon when the total changes."""
+    """Whether the total may change freely, as a fit that has begun keeps its ``over_run`` horizon."""
     run: str = "this run"
     """How messages name the run."""
 
@@ -108,7 +108,7 @@ def settle_total(saved: Span | None, given: Span | None, rules: Rules) -> Span |
     """The run's budget after a restart: the saved one, unless another is given and allowed."""
     if given is None or given == saved:
         return saved
-    if "total_duration" in rules.allowed:
+    if "total_duration" in rules.allowed or rules.keep_horizons:
         return given
     raise SetupChangedError(
         f"Cannot resume {rules.run}: its total duration changed.\n"

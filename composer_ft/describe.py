@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from composer_ft import _composer
 from composer_ft.changes import BITS, Setup
-from composer_ft.clock import epoch_length
+from composer_ft.clock import Clocked, epoch_length
 from composer_ft.data.identity import dataset_of, describe_data
 from composer_ft.first_sight import at_first_sight
 from composer_ft.ledger import Groups
@@ -50,6 +50,7 @@ def describe_fit(state: State, groups: Groups, with_structure: bool) -> Setup:
             "microbatch size": "auto" if state.auto_microbatching else state.device_train_microbatch_size,
             "precision": state.precision.value,
             "device": torch.cuda.get_device_name() if state.device.name == "gpu" else state.device.name,
+            "threads": torch.get_num_threads() if state.device.name == "cpu" else None,
             "evaluators": [
                 f"{evaluator.label} every {_composer.interval_of(evaluator.eval_interval) or 'so often'}"
                 for evaluator in state.evaluators
@@ -102,6 +103,8 @@ def _describe(value: Any, depth: int) -> str | None:
         return str(sorted(value.elements())) if isinstance(value, Counter) else None
     if isinstance(value, list | tuple):
         return f"[{_arguments(value[:_MAX_ITEMS], {}, depth)}]" if depth > 1 else None
+    if isinstance(value, Clocked):
+        return f"over_{value.span}({describe_object(value.scheduler)})"
     if isinstance(value, functools.partial):
         return f"partial({_arguments([value.func, *value.args], value.keywords, depth)})"
     if isinstance(value, types.FunctionType):

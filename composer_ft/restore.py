@@ -76,7 +76,7 @@ class Restore:
             optimizer.restore_state(state, self._optimizer)
         payload.restore_loop_state(state, snapshot)
         if position := snapshot.of_this_rank.get("data"):
-            data.load_state_dict(position, verify=not changed & {*_CHANGES_THAT_MOVE_THE_DATA, "bits"})
+            data.load_state_dict(position, verify=not changed & _CHANGES_THAT_MOVE_THE_DATA)
         elif self._trains_on and state.timestamp.batch_in_epoch > 0:
             warn(
                 "The checkpoint does not hold this epoch's order, so the rest of the epoch may repeat or miss samples."

@@ -41,7 +41,6 @@ def over_run(scheduler: Callable[..., float]) -> ComposerScheduler:
 
 
 class _Over(ComposerScheduler, clock.Clocked):
-    # The set-up check describes a scheduler by its class name and these argument names. Renaming one refuses old runs.
     def __init__(self, span: Literal["fit", "run"], scheduler: Callable[..., float]) -> None:
         if isinstance(scheduler, LRScheduler):
             raise TypeError(

@@ -98,6 +98,7 @@ class Trainer(_composer.SeamedTrainer):
             folder.take_over(self.state.max_duration, keeper.given_total)
             ledger = folder.ledger()
             assert ledger is not None
+            when.requested = keeper.given_total not in (None, ledger.total_duration)
             keeper.adopt(ledger, self.state)
             _composer.mute_loggers(self, True)
         else:

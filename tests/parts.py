@@ -87,6 +87,10 @@ class Log(Callback):
         self.crash_at = crash_at
         self.batches, self.rates, self.steps = [], [], []
 
+    @property
+    def samples(self):
+        return [sample for batch in self.batches for sample in batch]
+
     def batch_start(self, state, logger):
         self.steps.append(int(state.timestamp.batch))
         self.batches.append(ids_in(state.batch))

@@ -43,12 +43,21 @@ def optimized(state: State) -> Iterator[torch.Tensor]:
 def capture(state: State) -> dict[str, Any]:
     optimizer = state.optimizers[0]
     name_of = {id(parameter): name for name, parameter in named_parameters(state).items()}
-    saved = optimizer.state_dict()
+    # Layer freezing takes parameters out of their groups but leaves their state, on which state_dict() fails.
+    in_groups = set(map(id, optimized(state)))
+    left = [key for key in optimizer.state if isinstance(key, torch.Tensor) and id(key) not in in_groups]
+    left_behind = {parameter: optimizer.state.pop(parameter) for parameter in left}
+    try:
+        saved = optimizer.state_dict()
+    finally:
+        optimizer.state.update(left_behind)
+
     indices = (index for group in saved["param_groups"] for index in group["params"])
     names = {index: name_of[id(parameter)] for index, parameter in zip(indices, optimized(state), strict=True)}
     # Every parameter gets an entry, as Composer's load_path needs one for each.
     states: dict[str, Any] = {name: {} for name in names.values()}
     states.update({names.get(key, key): value for key, value in saved["state"].items()})
+    states.update({name_of[id(key)]: value for key, value in left_behind.items() if id(key) in name_of})
     groups = [{**group, "params": [names[index] for index in group["params"]]} for group in saved["param_groups"]]
     return {type(optimizer).__qualname__: {**saved, "state": states, "param_groups": groups}}
 
@@ -71,16 +80,20 @@ def restore_groups(state: State, saved: dict[str, Any]) -> None:
 
 
 def restore_state(state: State, saved: dict[str, Any]) -> None:
-    """Load the state of each parameter that the optimizer holds now, and leave its groups as they are."""
-    optimizer = state.optimizers[0]
-    name_of = {id(parameter): name for name, parameter in named_parameters(state).items()}
-    index_of = {name_of[id(parameter)]: index for index, parameter in enumerate(optimized(state))}
-    was_parameter = {name for group in saved["param_groups"] for name in group["params"]}
-    states = {
-        index_of.get(name, name): value
-        for name, value in saved["state"].items()
-        if (name in index_of and value) or name not in was_parameter
-    }
-    groups = list(optimizer.param_groups)
-    optimizer.load_state_dict({**saved, "state": states, "param_groups": optimizer.state_dict()["param_groups"]})
-    optimizer.param_groups = groups
+    """Load each parameter's state by its name, and leave the groups as they are."""
+    optimizer, parameters = state.optimizers[0], named_parameters(state)
+    gone = set(missing_parameters(state, saved))
+    states = {name: value for name, value in saved["state"].items() if name not in gone and value != {}}
+
+    # load_state_dict casts each state for its parameter, but only within a group. So lend the others one.
+    groups, in_groups = optimizer.param_groups, set(map(id, optimized(state)))
+    others = [parameters[name] for name in states if name in parameters and id(parameters[name]) not in in_groups]
+    optimizer.param_groups = [*groups, {**groups[0], "params": others}] if others else groups
+    optimizer.state.clear()
+    try:
+        name_of = {id(parameter): name for name, parameter in parameters.items()}
+        index_of = {name_of[id(parameter)]: index for index, parameter in enumerate(optimized(state))}
+        by_index = {index_of.get(name, name): value for name, value in states.items()}
+        optimizer.load_state_dict({**saved, "state": by_index, "param_groups": optimizer.state_dict()["param_groups"]})
+    finally:
+        optimizer.param_groups = groups

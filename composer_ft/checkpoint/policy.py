@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from composer.core import Event, State, Time
 from composer.utils import create_interval_scheduler
 
-from composer_ft import _composer
+from composer_ft import _composer, clock
 
 Interval = int | str | Time | Callable[[State, Event], bool]
 
@@ -24,8 +24,8 @@ class WhenToSave:
         if event not in _SAFE_EVENTS:
             return False
         self.requested = self._is_due(state, event) or self.requested
-        # A save at the fit's last step would lose the hooks and the evaluation that are still to come.
-        return self.requested and state.timestamp < state.max_duration and not _iteration_is_ending(state)
+        # At the fit's last step, the save comes after the hooks and the evaluation that are still due.
+        return self.requested and not clock.is_at_last_step(state) and not _iteration_is_ending(state)
 
 
 def _iteration_is_ending(state: State) -> bool:

@@ -32,9 +32,8 @@ class DataPosition:
         assert state.dataloader is not None
         previous, self._cursor = self._cursor, ReplayCursor(state.dataloader)
         if previous is not None and continues_epoch:
-            self.cursor.load_state_dict(previous.state_dict())
-        # The script may well change a transform between two fits.
-        self.cursor.check_first_batch = False
+            # Not verified, as the script may well change a transform between two fits.
+            self.cursor.load_state_dict(previous.state_dict(), verify=False)
 
         loaders = [state.dataloader, *(evaluator.dataloader.dataloader for evaluator in state.evaluators)]
         known = set(map(id, self._generators.values()))
@@ -50,8 +49,7 @@ class DataPosition:
     def load_state_dict(self, state: dict[str, Any], verify: bool) -> None:
         """Go back to a saved position. ``verify`` says that the loader is meant to yield the same as then."""
         randomness.set_generator_states(self._generators, state["generators"])
-        self.cursor.load_state_dict(state["cursor"])
-        self.cursor.check_first_batch = verify
+        self.cursor.load_state_dict(state["cursor"], verify)
 
     def open_epoch(self, state: State) -> Iterator[Any]:
         """The batches that are left of the epoch in which ``state`` stands."""

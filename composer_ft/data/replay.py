@@ -34,9 +34,10 @@ class ReplayCursor:
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader = loader
         self.generators = randomness.generators_in(loader)
-        self.check_first_batch = True
+        self.check_first_batch = False
         self._epoch_began_with: tuple[dict[str, Any], dict[str, Any]] | None = None
         self._first_batch: float | None = None
+        self._workers = getattr(loader, "num_workers", None)
 
     def doubts(self) -> list[str]:
         """Why a resume of this loader may not be exact, each with its cure."""
@@ -55,10 +56,14 @@ class ReplayCursor:
         return doubts
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch_began_with": self._epoch_began_with, "first_batch": self._first_batch}
+        return {"epoch_began_with": self._epoch_began_with, "first_batch": self._first_batch, "workers": self._workers}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._epoch_began_with, self._first_batch = state["epoch_began_with"], state["first_batch"]
+    def load_state_dict(self, state: dict[str, Any], verify: bool) -> None:
+        """``verify`` says that the loader is meant to yield the same as when ``state`` was taken."""
+        self.check_first_batch = verify
+        self._epoch_began_with = state["epoch_began_with"]
+        # Other workers augment with other seeds.
+        self._first_batch = state["first_batch"] if verify and state["workers"] == self._workers else None
 
     def open(self, position: int) -> Iterator[Any]:
         """Iterate the epoch from batch ``position``, leaving all random streams as if it had been read until now."""

@@ -1,0 +1,14 @@
+"""The ``composer-ft`` command. Composer is imported only by what trains, so help and mistakes show at once."""
+
+import click
+
+from composer_ft.cli.run import run
+
+
+@click.group()
+@click.version_option(package_name="composer-ft")
+def main() -> None:
+    """Train with MosaicML Composer so that the same command, run again, gives the same model."""
+
+
+main.add_command(run)

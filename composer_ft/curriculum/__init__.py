@@ -1,0 +1,1 @@
+"""Training through several datasets, from one YAML file."""

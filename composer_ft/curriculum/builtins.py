@@ -1,0 +1,38 @@
+"""The model and the dataset that a curriculum can use without any code of its own."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Literal
+
+import torch
+from composer.models import ComposerClassifier
+from torch import nn
+from torch.utils.data import TensorDataset
+
+_HELD_OUT_EVERY = 5
+_DARKEST_PIXEL = 16
+
+
+def mlp(in_features: int, num_classes: int, hidden: Sequence[int] = (128,), dropout: float = 0.0) -> ComposerClassifier:
+    """A classifier of fully connected layers."""
+    widths = [in_features, *hidden]
+    layers: list[nn.Module] = [nn.Flatten()]
+    for inputs, outputs in pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)]
+    return ComposerClassifier(nn.Sequential(*layers, nn.Linear(widths[-1], num_classes)), num_classes=num_classes)
+
+
+def digits(split: Literal["train", "held_out"] = "train", classes: Sequence[int] = range(10)) -> TensorDataset:
+    """scikit-learn's 1,797 handwritten digits of 8 by 8 pixels. Every fifth is held out."""
+    try:
+        from sklearn.datasets import load_digits
+    except ModuleNotFoundError:
+        raise ValueError("the digits need scikit-learn: pip install scikit-learn") from None
+    if split not in ("train", "held_out"):
+        raise ValueError(f"split must be train or held_out, not {split!r}")
+    if not isinstance(classes, list | tuple | range) or not classes or not set(classes) <= set(range(10)):
+        raise ValueError(f"classes must be a list of digits from 0 to 9, not {classes!r}")
+    pixels, labels = map(torch.as_tensor, load_digits(return_X_y=True))
+    is_held_out = torch.arange(len(labels)) % _HELD_OUT_EVERY == 0
+    chosen = (is_held_out == (split == "held_out")) & torch.isin(labels, torch.tensor(list(classes)))
+    return TensorDataset(pixels[chosen].float() / _DARKEST_PIXEL, labels[chosen])

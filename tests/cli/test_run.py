@@ -1,0 +1,104 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from composer_ft.cli import main
+from tests import parts
+
+DIGITS = str(Path(__file__).parents[2] / "yamls" / "digits.yaml")
+SHORT = ["stages.0.duration=1ep", "stages.1.duration=5ba", "stages.2.duration=100sp", "save_interval=4ba"]
+
+
+def run(folder, *overrides, file=DIGITS):
+    return CliRunner().invoke(main, ["run", str(file), f"save_folder={folder}", *overrides], catch_exceptions=False)
+
+
+def last_state(folder):
+    return torch.load(folder / "latest-rank0.pt", weights_only=False)["state"]
+
+
+def test_the_digits_learn_survive_a_kill_and_then_train_nothing(tmp_path):
+    straight = run(tmp_path / "straight").output
+    accuracies = [float(value) for value in re.findall(r"held_out MulticlassAccuracy (\S+)", straight)]
+    assert len(accuracies) == 3
+    assert accuracies[0] < accuracies[1] < 0.9 <= accuracies[2]
+
+    folder = tmp_path / "killed"
+    command = [Path(sys.executable).with_name("composer-ft"), "run", DIGITS, f"save_folder={folder}"]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and not list(folder.glob("*/*-ba400-*")):
+            time.sleep(0.005)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    again = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert re.match(
+        r'Restart of .*: skipping finished fit 1 \("four"\).*resuming fit . \(".*"\) at batch', again.stderr
+    )
+    parts.assert_same(last_state(folder)["model"], last_state(tmp_path / "straight")["model"])
+
+    files = parts.files_in(folder)
+    assert run(folder).output.splitlines()[-1] == straight.splitlines()[-1]
+    assert parts.files_in(folder) == files
+
+
+@pytest.mark.parametrize("durations", [("7ba", "1ep", "1500sp"), ("1450sp", "33sp", "2ep")])
+def test_the_total_is_the_sum_of_the_stages_also_on_shared_data(folder, durations):
+    overrides = [f"stages.{n}.{change}" for n in range(3) for change in (f"duration={durations[n]}", "data=up_to_9")]
+    bars = re.findall(r" (\d+)/(\d+) \d+:", run(folder, *overrides).output)
+    assert len(bars) == 3
+    assert all(done == total for done, total in bars)
+
+
+@pytest.mark.filterwarnings("ignore:.*allowed changes")
+def test_a_changed_stage_is_refused_until_it_is_allowed(folder):
+    run(folder, *SHORT)
+    refused = run(folder, *SHORT, "stages.2.duration=200sp")
+    assert refused.exit_code == 1
+    assert 'allow_changes=["duration"]' in refused.output
+    assert "finished at batch 30" in run(folder, *SHORT, "stages.2.duration=200sp", "allow_changes=[duration]").output
+
+
+def test_a_stage_can_be_appended_but_a_begun_one_not_removed(folder, tmp_path):
+    longer = tmp_path / "longer.yaml"
+    stage = "  - {name: '[b]more', data: up_to_3, duration: 2ba, optimizer: {name: sgd}, scheduler: {name: cosine}}\n"
+    longer.write_text(Path(DIGITS).read_text() + stage)
+    run(folder, *SHORT)
+    assert "Stage 4/4 [b]more finished at batch 29" in run(folder, *SHORT, file=longer).output
+    assert list(last_state(folder)["optimizers"]) == ["SGD"]
+    with pytest.warns(UserWarning, match="without reaching"):
+        assert "lacks stages" in run(folder, *SHORT).output
+
+
+def test_a_part_can_come_from_a_module_beside_the_file(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "beside.py").write_text("import torch\n\ndef zeros(n):\n    return [(torch.zeros(64), 0)] * n\n")
+    (tmp_path / "a.yaml").write_text(Path(DIGITS).read_text())
+    output = run(folder, *SHORT, "datasets.up_to_3={name: beside.zeros, n: 64}", file=tmp_path / "a.yaml").output
+    assert "four finished at batch 2," in output
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("model.name=mpl", "Did you mean 'mlp'"),
+        ("model.hiden=[3]", "Did you mean 'hidden'"),
+        ("model.name=no_such_package.build", "cannot import"),
+        ("datasets.up_to_9.classes=[11]", "digits from 0 to 9"),
+        ("stages.2.optimizer={name: sgd, lr: -1}", "Invalid learning rate"),
+        ("stages.2.scheduler={name: cosine_with_warmup, t_warmup: 5}", "does not work over"),
+        ("save_folder=s3://bucket/run", "not supported"),
+    ],
+)
+def test_a_mistake_shows_without_a_traceback_and_before_any_training(folder, override, cause):
+    result = run(folder, override)
+    assert (result.exit_code, folder.exists()) == (1, False)
+    assert cause in result.output
