@@ -90,10 +90,28 @@ def around_events(
         after(Event(event))
         return traces
 
-    with mock.patch.object(trainer.engine, "run_event", run), warnings.catch_warnings():
-        # A resume at an epoch's last batch rightly trains none in that epoch, and then steps the schedulers.
-        warnings.filterwarnings("ignore", r"No batches were trained|Detected call of `lr_scheduler\.step\(\)`")
+    with mock.patch.object(trainer.engine, "run_event", run):
         yield
+
+
+@contextlib.contextmanager
+def weightless_batches(trainer: composer.Trainer, is_weightless: Callable[[], bool]) -> Iterator[None]:
+    """Count no samples and no tokens in some batches. Composer weighs a rank's loss by that count."""
+    spec = trainer._train_data_spec
+
+    def patched(name: str) -> Any:
+        count = getattr(spec, name)
+        return mock.patch.object(spec, name, lambda *args, **kwargs: 0 if is_weightless() else count(*args, **kwargs))
+
+    with patched("get_num_samples_in_batch"), patched("get_num_tokens_in_batch"):
+        yield
+
+
+def expect_no_batch(state: State) -> None:
+    """A resume at an epoch's last batch rightly trains none in that epoch, and then steps the schedulers."""
+    warnings.filterwarnings("ignore", "No batches were trained")
+    for optimizer in state.optimizers:
+        optimizer._opt_called = True
 
 
 def mute_loggers(trainer: composer.Trainer, muted: bool) -> None:
@@ -169,11 +187,14 @@ def has_live_workers(loader: DataLoader) -> bool:
 
 
 def stop_workers(loader: DataLoader) -> None:
-    """End persistent workers. Composer refuses a loader that still has them."""
-    shutdown = getattr(loader._iterator, "_shutdown_workers", None)
-    if shutdown is not None:
-        shutdown()
-        loader._iterator = None
+    """Drop the iterator that a loader keeps, with its workers. Composer refuses a loader that has one."""
+    getattr(loader._iterator, "_shutdown_workers", lambda: None)()
+    loader._iterator = None
+
+
+def replace_indices(batches: Any, replace: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
+    """Swap the indices of a new ``DataLoader`` iterator without workers."""
+    batches._sampler_iter = replace(batches._sampler_iter)
 
 
 @contextlib.contextmanager

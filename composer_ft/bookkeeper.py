@@ -76,8 +76,11 @@ class Bookkeeper:
         state.timestamp, state.previous_timestamp = to_timestamp(ledger.origin), None
         say(_restart_line(ledger, self.rules.run))
 
-    def meet(self, state: State, name: str | None = None) -> Decision:
-        """Decide what the call that ``state`` has just processed should do."""
+    def meet(self, state: State, name: str | None = None, more_setup: Setup | None = None) -> Decision:
+        """Decide what the call that ``state`` has just processed should do.
+
+        ``more_setup`` is what only the trainer knows of it.
+        """
         assert state.dataloader is not None
         if state.max_duration.unit.value == "iter" and _composer.iteration_length(state) is None:
             raise ValueError("This duration is in iterations, but iterations have no length: the fit would never end.")
@@ -90,6 +93,8 @@ class Bookkeeper:
             "duration": {"duration": str(now.until(end)), "reset_time": self.position > 0 and now.batch == 0},
             **setups[0],
         }
+        for key, values in (more_setup or {}).items():
+            setup[key] = {**setup.get(key, {}), **values}
         self.call = Call(
             name=name,
             clock=now,
@@ -133,6 +138,11 @@ class Bookkeeper:
             self._last_step = state.previous_timestamp
         self.progress = Progress.of(state)
         total, record = self.ledger.total_duration, self.record
+        if not was_batch and record.stop_at.unit == "tok" and int(state.timestamp.token) == record.start.token:
+            raise ValueError(
+                "This duration is in tokens, but a whole epoch had none, so the fit would never end. "
+                "Pass a DataSpec with get_num_tokens_in_batch."
+            )
         if total is None:
             return
         trained = int(state.timestamp.get(total.unit)) - record.start.count(total.unit)
@@ -233,6 +243,14 @@ class Bookkeeper:
             rates.recompute_rates(state, starting_with=lambda function: isinstance(function, clock.Clocked))
         finally:
             self._setting_first_rate = False
+        previous, record = self.ledger.records[self.position - 1], self.record
+        functions = map(_composer.scheduler_function, state.schedulers)
+        if previous.horizon != record.horizon and any(getattr(each, "span", None) == "run" for each in functions):
+            before, now = previous.groups[0]["lr"], float(state.optimizers[0].param_groups[0]["lr"])
+            warn(
+                f"The run's length went from {previous.horizon} to {record.horizon}, so the learning rate jumps "
+                f"from {before:.3g} to {now:.3g} at the start of {record.title(self.position)}."
+            )
 
     def _restore_rates(self, state: State, decision: Decision) -> None:
         """Put back the saved rates, which lag the clock and so cannot be computed from it, unless they must change."""

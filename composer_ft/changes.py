@@ -13,7 +13,8 @@ Setup = dict[str, dict[str, Any]]
 BITS = "bits"
 """The key of values that change the bits but not what is trained. These only warn."""
 
-FINGERPRINT = "data fingerprint"
+FINGERPRINT = "fingerprint"
+"""How the labels of fingerprints end."""
 
 ALLOWABLE = (
     "algorithms",
@@ -21,6 +22,7 @@ ALLOWABLE = (
     "data",
     "duration",
     "lr",
+    "model",
     "name",
     "optimizer",
     "order",
@@ -62,7 +64,7 @@ def compare(saved: Setup, now: Setup) -> list[Change]:
     for key, values in now.items():
         for label, value in values.items():
             before = saved.get(key, {}).get(label, value)
-            if label == FINGERPRINT and isinstance(before, float) and isinstance(value, float):
+            if label.endswith(FINGERPRINT) and isinstance(before, float) and isinstance(value, float):
                 same = same_fingerprint(before, value)
             else:
                 same = json.dumps(before) == json.dumps(value)

@@ -168,7 +168,7 @@ def _go_on(
     now = saved.now
     if changed & {"data", "workers"}:
         now = now.at_epoch_start()
-    elif changed & {"batch_size", "world_size"}:
+    elif changed & {"batch_size", "world_size"} and call.batch_size != saved.setup["batch_size"]["global batch size"]:
         now = replace(now, batch_in_epoch=now.sample_in_epoch // call.batch_size if call.batch_size else 0)
         now = replace(now, sample_in_epoch=now.batch_in_epoch * (call.batch_size or 0))
 

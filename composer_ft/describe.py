@@ -4,6 +4,8 @@ import functools
 import inspect
 import types
 from collections import Counter
+from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 import composer
@@ -16,6 +18,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from composer_ft import _composer
 from composer_ft.changes import BITS, Setup
 from composer_ft.clock import Clocked, epoch_length
+from composer_ft.data.held import outer_variables
 from composer_ft.data.identity import dataset_of, describe_data
 from composer_ft.first_sight import at_first_sight
 from composer_ft.ledger import Groups
@@ -23,6 +26,7 @@ from composer_ft.rates import RATE_KEYS
 
 _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
 _NOT_ARGUMENTS = ("self", "optimizer", "last_epoch", "verbose")
+_NO_SETTING = (str, PurePath, dict, State, composer.Trainer, torch.nn.Module, torch.Tensor, np.ndarray)
 _MAX_DEPTH = 6
 _MAX_ITEMS = 64
 
@@ -38,13 +42,14 @@ def describe_fit(state: State, groups: Groups, with_structure: bool) -> Setup:
     """
     optimizer = state.optimizers[0]
     assert state.dataloader is not None
+    rate_is_derived = any(isinstance(scheduler, LambdaLR) for scheduler in state.schedulers)
     setup: Setup = {
         "seed": {"seed": state.rank_zero_seed},
         "world_size": {"world size": dist.get_world_size()},
         "optimizer": {"optimizer": type(optimizer).__name__},
-        "lr": {},
-        "scheduler": {"scheduler": ", ".join(map(describe_object, state.schedulers)) or None},
-        "algorithms": {"algorithms": ", ".join(sorted(map(describe_object, state.algorithms))) or None},
+        "lr": describe_rates(groups, bool(state.schedulers), not rate_is_derived),
+        "scheduler": _describe_all("scheduler", state.schedulers),
+        "algorithms": _describe_all("algorithms", sorted(state.algorithms, key=lambda each: type(each).__name__)),
         "trainable": {},
         BITS: {
             "microbatch size": "auto" if state.auto_microbatching else state.device_train_microbatch_size,
@@ -56,7 +61,7 @@ def describe_fit(state: State, groups: Groups, with_structure: bool) -> Setup:
                 for evaluator in state.evaluators
             ],
             # A changed argument may mean other data, or only another cache size.
-            "dataset arguments": describe_object(dataset_of(state.dataloader), shallow=True),
+            **{f"dataset{path}": text for path, text in _dataset_arguments(dataset_of(state.dataloader)).items()},
             "torch": str(torch.__version__),
             "composer": composer.__version__,
             "numpy": np.__version__,
@@ -65,16 +70,10 @@ def describe_fit(state: State, groups: Groups, with_structure: bool) -> Setup:
     for key, values in describe_data(state.dataloader, epoch_length(state)).items():
         setup.setdefault(key, {}).update(values)
 
-    rate_is_derived = any(isinstance(scheduler, LambdaLR) for scheduler in state.schedulers)
-    for number, group in enumerate(groups, start=1):
-        suffix = f" (group {number})" if number > 1 else ""
+    for suffix, group in _labelled(groups):
         for name, value in group.items():
             if name not in RATE_KEYS:
                 setup[BITS if name in _KERNEL_CHOICES else "optimizer"][name + suffix] = value
-        if not rate_is_derived:
-            setup["lr"]["learning rate" + suffix] = group.get("lr")
-        if state.schedulers:
-            setup["lr"]["base learning rate" + suffix] = group.get("initial_lr")
 
     if with_structure:
         setup["optimizer"]["tensors in each group"] = [len(group["params"]) for group in optimizer.param_groups]
@@ -83,58 +82,92 @@ def describe_fit(state: State, groups: Groups, with_structure: bool) -> Setup:
     return setup
 
 
+def describe_rates(groups: Groups, with_base: bool, with_first: bool) -> dict[str, Any]:
+    labels = {"initial_lr": "base learning rate"} if with_base else {}
+    labels |= {"lr": "learning rate"} if with_first else {}
+    return {label + suffix: group.get(key) for suffix, group in _labelled(groups) for key, label in labels.items()}
+
+
+def _labelled(groups: Groups) -> list[tuple[str, dict[str, Any]]]:
+    return [(f" (group {number})" if number > 1 else "", group) for number, group in enumerate(groups, start=1)]
+
+
+def _describe_all(label: str, values: Sequence[Any]) -> dict[str, Any]:
+    """One label for each argument, so that an argument which a library adds later is no change."""
+    described = [describe_object(value) for value in values]
+    setup: dict[str, Any] = {label: ", ".join(each[""] for each in described) or None}
+    for number, each in enumerate(described, start=1):
+        owner = each[""] + (f" (no. {number})" if len(described) > 1 else "")
+        setup |= {f"{owner} {path[1:]}": text for path, text in each.items() if path}
+    return setup
+
+
 @at_first_sight
-def describe_object(value: Any, shallow: bool = False) -> str:
-    """Name an object by its class and constructor arguments, or a function by the numbers in it."""
-    return _describe(value, 1 if shallow else _MAX_DEPTH) or type(value).__name__
+def describe_object(value: Any) -> dict[str, str]:
+    """An object's name under the key ``""``, and its constructor's arguments by their paths."""
+    return {"": type(value).__name__} | _describe(value, _MAX_DEPTH)
 
 
-def _describe(value: Any, depth: int) -> str | None:
-    """None stands for a value that may differ between two starts, such as a path."""
+@at_first_sight
+def _dataset_arguments(dataset: Any) -> dict[str, str]:
+    arguments = {
+        name: PurePath(value).name if isinstance(value, str | PurePath) else value
+        for name, value in _arguments_of(dataset).items()
+    }
+    return {f".{name}": text for name, value in arguments.items() if (text := _plain(value)) is not None}
+
+
+def _plain(value: Any) -> str | None:
+    """A simple value as text. None for any other, and for a path, which may differ between two starts."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if value is None or isinstance(value, bool | int | float | Time):
         return str(value)
-    if isinstance(value, str):
-        return None if "/" in value else value
-    if depth == 0 or isinstance(value, State | composer.Trainer | torch.nn.Module | torch.Tensor | np.ndarray | dict):
-        return str(sorted(value.elements())) if isinstance(value, Counter) else None
-    if isinstance(value, list | tuple):
-        return f"[{_arguments(value[:_MAX_ITEMS], {}, depth)}]" if depth > 1 else None
-    if isinstance(value, Clocked):
-        return f"over_{value.span}({describe_object(value.scheduler)})"
-    if isinstance(value, functools.partial):
-        return f"partial({_arguments([value.func, *value.args], value.keywords, depth)})"
-    if isinstance(value, types.FunctionType):
-        return f"{value.__name__}({_arguments(_numbers_in(value), {}, depth)})"
+    return value if isinstance(value, str) and "/" not in value else None
+
+
+def _describe(value: Any, depth: int) -> dict[str, str]:
+    if (text := _plain(value)) is not None:
+        return {"": text}
+    if isinstance(value, Counter):
+        return _describe(sorted(value.elements()), depth)
+    if depth == 0 or isinstance(value, _NO_SETTING):
+        return {}
     if isinstance(value, LRScheduler) and (function := _composer.scheduler_function(value)) is not None:
         return describe_object(function)
+    if isinstance(value, Clocked):
+        inner = describe_object(value.scheduler)
+        return inner | {"": f"over_{value.span}({inner['']})"}
+    if isinstance(value, types.FunctionType):
+        return {"": value.__name__, ".numbers": ", ".join(str(_plain(each)) for each in _numbers_in(value))}
 
-    names = [name for name in _parameter_names(type(value)) if name not in _NOT_ARGUMENTS]
-    attributes = getattr(value, "__dict__", {})
-    keywords = {name: attributes[name] for name in names if name in attributes}
+    if isinstance(value, list | tuple):
+        items = [_describe(item, depth - 1) for item in value[:_MAX_ITEMS]]
+        inside = {f".{index}{path}": text for index, item in enumerate(items) for path, text in item.items() if path}
+        return {"": f"[{', '.join(item.get('', '?') for item in items)}]"} | inside
+    parts = {name: _describe(part, depth - 1) for name, part in _arguments_of(value).items()}
+    return {"": type(value).__name__} | {
+        f".{name}{path}": text for name, part in parts.items() for path, text in part.items()
+    }
+
+
+def _arguments_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, **value.keywords}
+    constructor, attributes = inspect.getattr_static(type(value), "__init__"), getattr(value, "__dict__", {})
+    names = inspect.signature(constructor).parameters if inspect.isfunction(constructor) else {}
+    arguments = {name: attributes[name] for name in names if name in attributes and name not in _NOT_ARGUMENTS}
     if isinstance(value, LambdaLR):
-        keywords["lr_lambda"] = value.lr_lambdas[0]
-    elif isinstance(value, LRScheduler):
-        keywords.update(_composer.scheduler_parts(value))
-    return f"{type(value).__name__}({_arguments([], keywords, depth)})"
-
-
-def _arguments(values: Any, keywords: dict[str, Any], depth: int) -> str:
-    parts = [("", value) for value in values] + [(f"{name}=", value) for name, value in keywords.items()]
-    return ", ".join(prefix + text for prefix, value in parts if (text := _describe(value, depth - 1)) is not None)
-
-
-def _parameter_names(kind: type) -> list[str]:
-    constructor = inspect.getattr_static(kind, "__init__")
-    return list(inspect.signature(constructor).parameters) if inspect.isfunction(constructor) else []
+        return arguments | {"lr_lambda": value.lr_lambdas[0]}
+    return arguments | (_composer.scheduler_parts(value) if isinstance(value, LRScheduler) else {})
 
 
 def _numbers_in(function: types.FunctionType) -> list[int | float]:
     """The constants, defaults and outer variables of a function. Its bytecode would change with Python's version."""
-    outer = inspect.getclosurevars(function)
-    variables = {**outer.globals, **outer.nonlocals}
-    candidates = [*function.__code__.co_consts, *(function.__defaults__ or ()), *map(variables.get, sorted(variables))]
-    return [value for value in candidates if isinstance(value, int | float)]
+    code, variables = function.__code__, outer_variables(function)
+    candidates = [*code.co_consts, *(function.__defaults__ or ()), *map(variables.get, sorted(variables))]
+    sequences = tuple if "append" in code.co_names else tuple | list  # A list that it appends to is a log.
+    flat = (item for value in candidates for item in (value[:_MAX_ITEMS] if isinstance(value, sequences) else [value]))
+    return [value for value in flat if isinstance(value, int | float)]

@@ -16,7 +16,7 @@ Groups = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class FitRecord:
-    """One call of ``fit()``. The public fields are ``name``, ``finished``, ``stopped_early`` and ``elapsed``."""
+    """One call of ``fit()``."""
 
     name: str | None
     start: Stamp
@@ -64,6 +64,7 @@ class Ledger:
     seed: int | None = None
     origin: Stamp = field(default_factory=Stamp)
     """The trainer's clock before the first fit. It is not zero after a ``load_path``."""
+    load_path: str | None = None
     calls_before_fit: list[str] = field(default_factory=list)
     """Methods such as ``eval`` that the script called on the untrained model."""
 

@@ -13,8 +13,6 @@ from composer_ft.data.position import DataPosition
 from composer_ft.decision import Action, Decision
 from composer_ft.notices import warn
 
-_CHANGES_THAT_MOVE_THE_DATA = {"batch_size", "data", "seed", "workers", "world_size"}
-
 
 def untracked_callbacks(state: State) -> list[Callback]:
     return [callback for callback in state.callbacks if not isinstance(callback, FitTracker)]
@@ -74,13 +72,13 @@ class Restore:
         state, snapshot, changed = self._state, self._snapshot, self._decision.changed
         if self._optimizer is not None:
             optimizer.restore_state(state, self._optimizer)
+            if snapshot.resume:
+                optimizer.restore_wrapped(state, snapshot.resume["wrapped"])
         payload.restore_loop_state(state, snapshot)
         if position := snapshot.of_this_rank.get("data"):
-            data.load_state_dict(position, verify=not changed & _CHANGES_THAT_MOVE_THE_DATA)
-        elif self._trains_on and state.timestamp.batch_in_epoch > 0:
-            warn(
-                "The checkpoint does not hold this epoch's order, so the rest of the epoch may repeat or miss samples."
-            )
+            data.load_state_dict(position, changed)
+        else:
+            data.take_over(snapshot.state.get("dataset_state", {}).get("train"))
         payload.restore_rng(snapshot.payload.get("rng"))
         if "seed" in changed:
             reproducibility.seed_all((state.seed + int(state.timestamp.batch) * 2**16) % reproducibility.MAX_SEED)

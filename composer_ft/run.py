@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import composer
 from composer.core import Event, State
 from composer.utils import dist
+from torch.optim import Optimizer
 
 from composer_ft import _composer
 from composer_ft.bookkeeper import Bookkeeper, Progress
+from composer_ft.changes import Setup
 from composer_ft.checkpoint import payload
 from composer_ft.checkpoint.folder import RunFolder
 from composer_ft.checkpoint.payload import Snapshot
@@ -18,7 +21,7 @@ from composer_ft.data.position import DataPosition
 from composer_ft.decision import Action, Decision
 from composer_ft.errors import ResumeError
 from composer_ft.ledger import FitRecord
-from composer_ft.notices import warn
+from composer_ft.notices import say, warn
 from composer_ft.restore import Restore, untracked_callbacks
 
 
@@ -37,19 +40,25 @@ class Run:
         self._in_memory: Snapshot | None = None
         """The state of a fit that raised before it had a checkpoint."""
         self._restore: Restore | None = None
+        self._last_fit_of: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._optimizer_is_back = False
 
-    def fit(self, trainer: composer.Trainer, name: str | None, train: Callable[[], None]) -> None:
+    def fit(self, trainer: composer.Trainer, name: str | None, more_setup: Setup, train: Callable[[], None]) -> None:
         state, keeper = trainer.state, self.keeper
         if self.folder is not None and not self.may_write:
             raise ResumeError(
                 f"{self.folder.name} already holds checkpoints. Pass autoresume=True to go on with that run, "
                 "save_overwrite=True to replace it, or another save_folder."
             )
-        decision = keeper.meet(state, name)
+        decision = keeper.meet(state, name, more_setup)
         if decision.action is Action.NOTHING:
             keeper.stay(state)
             return
-        self.data.meet_fit(state, keeper.position, continues_epoch=decision.record.start.batch_in_epoch > 0)
+        assert keeper.call is not None
+        self.data.meet_fit(state, keeper.position, is_same_pass=not keeper.call.new_loader)
+        optimizer = state.optimizers[0]
+        self._optimizer_is_back = self._last_fit_of.get(optimizer, keeper.position) < keeper.position - 1
+        self._last_fit_of[optimizer] = keeper.position
         if decision.record.accepted_changes != decision.saved.accepted_changes:
             self.when.requested = True
         if decision.action is Action.SKIP:
@@ -105,11 +114,17 @@ class Run:
             self._begin_resume(trainer, decision)
         keeper.weights_are_stale = False
         _composer.mute_loggers(trainer, False)
-        self._declare_doubts(state)
+        self._declare_exactness(state)
         if decision.action is Action.RESUME:
+            optimizers = list(state.optimizers)
             trainer.engine.run_event(Event.AFTER_LOAD)
+            state.optimizers = optimizers  # SAM wraps the optimizer at this event, and has done so in the constructor.
+            _composer.expect_no_batch(state)
         try:
-            with _composer.around_events(trainer, self._before_event, lambda event: self._after_event(event, state)):
+            with (
+                _composer.around_events(trainer, self._before_event, lambda event: self._after_event(event, state)),
+                _composer.weightless_batches(trainer, lambda: self.data.cursor.is_filler),
+            ):
                 train()
         finally:
             keeper.progress = Progress.of(state)
@@ -168,10 +183,13 @@ class Run:
         self.when.requested = False
         self.folder.save(state, self._capture(state, record), self.keeper.ledger_with(record))
 
-    def _declare_doubts(self, state: State) -> None:
+    def _declare_exactness(self, state: State) -> None:
         if self.folder is None:
             return
-        doubts = self.data.cursor.doubts()
+        title, doubts = self.keeper.record.title(self.keeper.position), self.data.doubts()
+        say(f"Data tier of {title} is {self.data.cursor.tier}.")
+        if self._optimizer_is_back and not self.folder.options.keep_fit_ends:
+            doubts.append("its optimizer has sat out a fit, whose checkpoints lack its state: set keep_fit_ends=True")
         intervals = (_composer.interval_of(evaluator.eval_interval) for evaluator in state.evaluators)
         if any(interval is not None and interval.unit.value == "sec" for interval in intervals):
             doubts.append(
@@ -180,4 +198,4 @@ class Run:
         if dist.get_world_size() > 2:
             doubts.append("on three or more ranks, DDP may add gradients in another order after a restart")
         for doubt in doubts:
-            warn(f"A resume of {self.keeper.record.title(self.keeper.position)} may not be exact, because {doubt}.")
+            warn(f"A resume of {title} may not be exact, because {doubt}.")

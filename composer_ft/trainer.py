@@ -11,17 +11,21 @@ from torch.optim import Optimizer
 
 from composer_ft import _composer, arguments
 from composer_ft.callbacks.fit_tracker import keeper_among
-from composer_ft.changes import allowed_keys
+from composer_ft.changes import Setup, allowed_keys
 from composer_ft.checkpoint import payload, safe_load, takeover
 from composer_ft.checkpoint.folder import RunFolder, SaveOptions
 from composer_ft.checkpoint.policy import Interval, WhenToSave
 from composer_ft.clock import to_timestamp
 from composer_ft.data.replay import start_persistent_workers
+from composer_ft.data.shared_memory import remove_stale_segments
 from composer_ft.decision import Rules
 from composer_ft.errors import CheckpointError, ResumeError, StaleWeightsError
 from composer_ft.notices import warn
 from composer_ft.restore import restore_for_inference
 from composer_ft.run import Run
+
+# A script builds its StreamingDataset before its trainer, so the import is the only moment early enough.
+remove_stale_segments()
 
 
 class Trainer(_composer.SeamedTrainer):
@@ -94,15 +98,18 @@ class Trainer(_composer.SeamedTrainer):
         self._calls_before_fit = 0
         self._has_loaded_latest = False
         loaded_rng = self._take_loaded_rng()
+        origin = None if stock.get("load_path") is None else str(stock["load_path"])
         if folder is not None and is_restart:
             folder.take_over(self.state.max_duration, keeper.given_total)
             ledger = folder.ledger()
             assert ledger is not None
             when.requested = keeper.given_total not in (None, ledger.total_duration)
             keeper.adopt(ledger, self.state)
+            if not folder.is_taken_over and origin not in (None, ledger.load_path):
+                warn(f"load_path {origin} only begins a new run. This one goes on from {folder.name}.")
             _composer.mute_loggers(self, True)
         else:
-            self._run.loaded_rng = loaded_rng
+            self._run.loaded_rng, keeper.ledger.load_path = loaded_rng, origin
         if folder is not None and self.logger.has_file_upload_destination():
             warn(f"Checkpoints are not uploaded through loggers. A restart needs {folder.name} itself.")
 
@@ -131,8 +138,12 @@ class Trainer(_composer.SeamedTrainer):
 
     @property
     def saved_checkpoints(self) -> list[str]:
-        """The run's checkpoints that are still kept, oldest first. ``load_path`` reads each."""
-        return super().saved_checkpoints if self._run.folder is None else self._run.folder.payload_paths()
+        """The checkpoints that are still kept, up to where the script stands, oldest first."""
+        folder, keeper = self._run.folder, self._run.keeper
+        if folder is None:
+            return super().saved_checkpoints
+        passed = [record.checkpoint or 0 for record in keeper.ledger.records[: keeper.position]]
+        return folder.payload_paths(up_to=max(passed, default=0) if self.replaying else None)
 
     def fit(
         self,
@@ -151,8 +162,8 @@ class Trainer(_composer.SeamedTrainer):
             **stock: The other arguments of ``composer.Trainer.fit``.
         """
         state, keeper = self.state, self._run.keeper
-        if self._has_loaded_latest and keeper.replaying:
-            raise ResumeError("fit() cannot follow load_latest() on a restart. Leave that out: fit() loads by itself.")
+        if self._has_loaded_latest:
+            raise ResumeError("fit() cannot follow load_latest(). Leave that out: fit() loads what it needs by itself.")
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string, not {name!r}.")
         _note_spinning(spin_dataloaders)
@@ -220,7 +231,11 @@ class Trainer(_composer.SeamedTrainer):
             self._run.when.requested = True
 
     def _run_fit(self, train: Callable[[], None]) -> None:
-        self._run.fit(self, self._fit_name, train)
+        self._run.fit(self, self._fit_name, self._more_setup(), train)
+
+    def _more_setup(self) -> Setup:
+        pace = "batch" if self._steps_schedulers_every_batch() else "epoch"
+        return {"scheduler": {"schedulers step every": pace} if self.state.schedulers else {}}
 
     def _open_loader(self, training: bool) -> Iterator[Any]:
         if training:

@@ -1,4 +1,5 @@
 import logging
+import os
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 torch.set_num_threads(1)
+# The data libraries must not ask the network for anything.
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1")
 
 
 @pytest.fixture

@@ -85,7 +85,7 @@ class Log(Callback):
 
     def __init__(self, crash_at=None):
         self.crash_at = crash_at
-        self.batches, self.rates, self.steps = [], [], []
+        self.batches, self.rates, self.steps, self.in_epoch = [], [], [], []
 
     @property
     def samples(self):
@@ -93,6 +93,7 @@ class Log(Callback):
 
     def batch_start(self, state, logger):
         self.steps.append(int(state.timestamp.batch))
+        self.in_epoch.append(int(state.timestamp.batch_in_epoch))
         self.batches.append(ids_in(state.batch))
         self.rates.append(state.optimizers[0].param_groups[0]["lr"])
 

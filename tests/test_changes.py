@@ -116,7 +116,7 @@ def test_a_rate_cut_tenfold_in_a_later_fit_holds_from_the_first_step(folder, opt
 
 def test_an_edited_number_in_a_scheduler_function_is_a_change(folder):
     crash(script, folder, after=3, scheduler=lambda state: 0.5)
-    with pytest.raises(SetupChangedError, match=r"\(0.5\) +now <lambda>\(0.25\)"):
+    with pytest.raises(SetupChangedError, match=r"<lambda> numbers +saved 0.5 +now 0.25"):
         script(folder, Log(), scheduler=lambda state: 0.25)
 
 
@@ -164,3 +164,19 @@ def test_the_length_of_a_fit_that_others_build_on_cannot_change(folder):
     several(folder, Log(), [A, B])
     with pytest.raises(SetupChangedError, match="append a fit"):
         several(folder, Log(), [(0, "4ba"), B], allow_changes=["duration"])
+
+
+def test_how_often_schedulers_step_and_what_a_function_closes_over_are_part_of_the_set_up(folder):
+    def stepped(log, every_batch=True, milestones=(3, 6)):
+        milestones = list(milestones)
+        parts.trainer(folder, log).fit(
+            train_dataloader=parts.loader(),
+            duration="2ep",
+            schedulers=lambda state: 0.5 ** len(list(filter(state.timestamp.batch.__ge__, milestones))),
+            step_schedulers_every_batch=every_batch,
+        )
+
+    crash(stepped, after=3)
+    for change in ({"every_batch": False}, {"milestones": (3, 7)}):
+        with pytest.raises(SetupChangedError, match="scheduler"):
+            stepped(Log(), **change)

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from composer.algorithms import EMA, GradientClipping, LayerFreezing
+from composer.algorithms import EMA, SAM, GradientClipping, LayerFreezing
 from composer.callbacks import EarlyStopper, ThresholdStopper
 from composer.core import Callback, Evaluator, Precision
 from composer.optim import CosineAnnealingScheduler, DecoupledAdamW, LinearScheduler
@@ -160,6 +160,28 @@ def fit_ends_are_dropped(trainer):
         trainer().fit(train_dataloader=data, duration="2ep", schedulers=schedulers)
 
 
+def sharpness_aware_steps(trainer):
+    trainer(algorithms=[SAM(interval=3)]).fit(train_dataloader=parts.loader(), duration="4ba")
+    trainer().fit(duration="4ba")
+    return float(trainer().state.loss)
+
+
+def modules_hold_numbers_and_generators(trainer):
+    net = parts.model()
+    net.noise = torch.Generator().manual_seed(0)
+    net.module.register_forward_pre_hook(lambda _, inputs: inputs[0] + torch.rand(1, generator=net.noise))
+    schedule = on("epoch_start", lambda state: setattr(net.module[3], "p", 0.2 * int(state.timestamp.epoch)))
+    trainer(schedule, net=net).fit(train_dataloader=parts.loader(12), duration="3ep")
+
+
+def the_last_checkpoint_is_read_between_fits(trainer):
+    seen = []
+    for first in (0, 100, 200):
+        seen.append([path.rsplit("/")[-1] for path in trainer().saved_checkpoints[-1:]])
+        trainer().fit(train_dataloader=parts.loader(12, first), duration="1ep")
+    return seen
+
+
 def as_script(scenario, folder, probe):
     built = []
 
@@ -191,6 +213,9 @@ def as_script(scenario, folder, probe):
         loss_scaling,
         iterations,
         fit_ends_are_dropped,
+        sharpness_aware_steps,
+        modules_hold_numbers_and_generators,
+        the_last_checkpoint_is_read_between_fits,
     ],
 )
 def test_resumes_exactly_from_every_checkpoint(tmp_path, scenario):

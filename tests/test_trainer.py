@@ -298,3 +298,26 @@ def test_a_dropped_trainer_is_closed_at_once_as_in_composer(folder):
     finally:
         gc.enable()
     assert len(log.steps) == 10
+
+
+def test_an_optimizer_that_comes_back_without_fit_ends_is_declared(folder):
+    trainer = parts.trainer(folder, keep_fit_ends=False, train_dataloader=parts.loader())
+    first = trainer.state.optimizers[0]
+    trainer.fit(duration="1ba")
+    trainer.fit(duration="1ba", optimizers=torch.optim.SGD(trainer.state.model.parameters()))
+    with pytest.warns(ResumeWarning, match="sat out a fit"):
+        trainer.fit(duration="1ba", optimizers=first)
+
+
+def test_another_load_path_on_a_restart_is_pointed_out(folder, tmp_path):
+    first, *_, last = two_fits(tmp_path / "source", Log()).saved_checkpoints
+    two_fits(folder, Log(), load_path=first, load_weights_only=True)
+    with pytest.warns(ResumeWarning, match="only begins a new run"):
+        two_fits(folder, Log(), load_path=last, load_weights_only=True)
+
+
+def test_a_duration_that_can_never_pass_is_an_error():
+    without_tokens = torch.utils.data.DataLoader([(torch.zeros(4), 0)] * 2, batch_size=2)
+    for duration, cause in [("5tok", "had none"), ("2iter", "no length")]:
+        with pytest.raises(ValueError, match=cause):
+            parts.trainer(None).fit(train_dataloader=without_tokens, duration=duration)

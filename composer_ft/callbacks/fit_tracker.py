@@ -1,6 +1,7 @@
 """The ledger as a callback."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,22 @@ from composer.core import Callback, State, Time, Timestamp
 from composer.loggers import Logger
 from composer.utils import format_name_with_dist
 
+from composer_ft import _composer
 from composer_ft.bookkeeper import Bookkeeper
 from composer_ft.checkpoint.takeover import ledger_of_one_fit
 from composer_ft.clock import parse_total, to_stamp, to_time, to_timestamp
 from composer_ft.decision import Action, Decision
 from composer_ft.ledger import FitRecord, Ledger
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What the ledger says of one call of ``fit()``."""
+
+    name: str | None
+    finished: bool
+    stopped_early: bool
+    elapsed: Timestamp
 
 
 class FitTracker(Callback):
@@ -37,11 +49,13 @@ class FitTracker(Callback):
         self._decision: Decision | None = None
         self._groups_before_load: list[dict[str, Any]] = []
         self._has_loaded_ledger = False
+        self._end_at_last_batch: Time | None = None
 
     @property
-    def records(self) -> tuple[FitRecord, ...]:
+    def records(self) -> tuple[Fit, ...]:
         """Every fit that the run has begun, also those that a restarted script has not reached yet."""
-        return tuple(self._ledger().records)
+        records = self._ledger().records
+        return tuple(Fit(each.name, each.finished, each.stopped_early, to_timestamp(each.elapsed)) for each in records)
 
     @property
     def fit_count(self) -> int:
@@ -86,7 +100,7 @@ class FitTracker(Callback):
         keeper = self._keeper
         if keeper.is_open:
             return
-        if keeper.driven_by_trainer or not _loaded_its_own_checkpoint(state):
+        if keeper.driven_by_trainer or not (state.timestamp.batch > 0 and _loaded_its_own_checkpoint(state)):
             keeper.ledger = Ledger(total_duration=keeper.given_total)
             return
         if not self._has_loaded_ledger:
@@ -118,6 +132,8 @@ class FitTracker(Callback):
         if decision.action is Action.RESUME:
             for saver in _savers(state):
                 saver.last_checkpoint_batch = state.timestamp.batch
+            self._end_at_last_batch = state.max_duration
+            _composer.expect_no_batch(state)
             keeper.owe_epoch_end(state)
         elif decision.action is Action.SKIP:
             # Composer's saver refuses a clock that is behind the files in its folder.
@@ -132,6 +148,17 @@ class FitTracker(Callback):
 
     def epoch_end(self, state: State, logger: Logger) -> None:
         self._keeper.after_step(state, was_batch=False)
+
+    def epoch_checkpoint(self, state: State, logger: Logger) -> None:
+        # Composer's saver skips a batch that it has saved, even if the fit has been stopped since.
+        if state.max_duration is not self._end_at_last_batch and state.timestamp >= state.max_duration:
+            for saver in _savers(state):
+                saver.last_checkpoint_batch = None
+                if (cell := _composer.last_batch_due(saver.save_interval)) is not None:
+                    cell.cell_contents = -1
+
+    def batch_checkpoint(self, state: State, logger: Logger) -> None:
+        self._end_at_last_batch = state.max_duration
 
     def fit_end(self, state: State, logger: Logger) -> None:
         keeper, decision = self._keeper, self._decision

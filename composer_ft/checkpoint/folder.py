@@ -148,9 +148,9 @@ class RunFolder:
         except OSError as error:
             warn(f"Cannot delete old checkpoints in {self.name}: {error}")
 
-    def payload_paths(self) -> list[str]:
+    def payload_paths(self, up_to: int | None) -> list[str]:
         store, paths = self._store, []
-        for number in store.history():
+        for number in (each for each in store.history() if up_to is None or each <= up_to):
             try:
                 paths.append(str(Path(self.name).expanduser() / store.manifest(number).path_of("payload")))
             except Damaged:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from composer.core import State
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from composer_ft.errors import SetupChangedError
 from composer_ft.notices import some
@@ -37,14 +38,37 @@ def outside_the_model(state: State) -> dict[str, torch.Tensor]:
 
 
 def optimized(state: State) -> Iterator[torch.Tensor]:
-    return (parameter for each in state.optimizers for group in each.param_groups for parameter in group["params"])
+    return (parameter for each in state.optimizers for parameter in parameters_of(each))
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def capture(state: State) -> dict[str, Any]:
     optimizer = state.optimizers[0]
+    return {type(optimizer).__qualname__: _capture(state, optimizer)}
+
+
+def capture_wrapped(state: State) -> dict[str, Any]:
+    """What a wrapper such as SAM's leaves out of its ``state_dict``: the real optimizer, and its own count of steps."""
+    members = vars(state.optimizers[0])
+    inner = {name: _capture(state, value) for name, value in members.items() if isinstance(value, Optimizer)}
+    counts = {name: value for name, value in members.items() if inner and type(value) is int and "step" in name}
+    return {"optimizers": inner, "counts": counts}
+
+
+def restore_wrapped(state: State, saved: dict[str, Any]) -> None:
+    members = vars(state.optimizers[0])
+    members.update(saved["counts"])
+    for name, inner in saved["optimizers"].items():
+        _restore_state(state, members[name], inner)
+
+
+def _capture(state: State, optimizer: Optimizer) -> dict[str, Any]:
     name_of = {id(parameter): name for name, parameter in named_parameters(state).items()}
     # Layer freezing takes parameters out of their groups but leaves their state, on which state_dict() fails.
-    in_groups = set(map(id, optimized(state)))
+    in_groups = set(map(id, parameters_of(optimizer)))
     left = [key for key in optimizer.state if isinstance(key, torch.Tensor) and id(key) not in in_groups]
     left_behind = {parameter: optimizer.state.pop(parameter) for parameter in left}
     try:
@@ -53,13 +77,13 @@ def capture(state: State) -> dict[str, Any]:
         optimizer.state.update(left_behind)
 
     indices = (index for group in saved["param_groups"] for index in group["params"])
-    names = {index: name_of[id(parameter)] for index, parameter in zip(indices, optimized(state), strict=True)}
+    names = {index: name_of[id(parameter)] for index, parameter in zip(indices, parameters_of(optimizer), strict=True)}
     # Every parameter gets an entry, as Composer's load_path needs one for each.
     states: dict[str, Any] = {name: {} for name in names.values()}
     states.update({names.get(key, key): value for key, value in saved["state"].items()})
     states.update({name_of[id(key)]: value for key, value in left_behind.items() if id(key) in name_of})
     groups = [{**group, "params": [names[index] for index in group["params"]]} for group in saved["param_groups"]]
-    return {type(optimizer).__qualname__: {**saved, "state": states, "param_groups": groups}}
+    return {**saved, "state": states, "param_groups": groups}
 
 
 def missing_parameters(state: State, saved: dict[str, Any]) -> list[str]:
@@ -81,18 +105,22 @@ def restore_groups(state: State, saved: dict[str, Any]) -> None:
 
 def restore_state(state: State, saved: dict[str, Any]) -> None:
     """Load each parameter's state by its name, and leave the groups as they are."""
-    optimizer, parameters = state.optimizers[0], named_parameters(state)
+    _restore_state(state, state.optimizers[0], saved)
+
+
+def _restore_state(state: State, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    parameters = named_parameters(state)
     gone = set(missing_parameters(state, saved))
     states = {name: value for name, value in saved["state"].items() if name not in gone and value != {}}
 
     # load_state_dict casts each state for its parameter, but only within a group. So lend the others one.
-    groups, in_groups = optimizer.param_groups, set(map(id, optimized(state)))
+    groups, in_groups = optimizer.param_groups, set(map(id, parameters_of(optimizer)))
     others = [parameters[name] for name in states if name in parameters and id(parameters[name]) not in in_groups]
     optimizer.param_groups = [*groups, {**groups[0], "params": others}] if others else groups
     optimizer.state.clear()
     try:
         name_of = {id(parameter): name for name, parameter in parameters.items()}
-        index_of = {name_of[id(parameter)]: index for index, parameter in enumerate(optimized(state))}
+        index_of = {name_of[id(parameter)]: index for index, parameter in enumerate(parameters_of(optimizer))}
         by_index = {index_of.get(name, name): value for name, value in states.items()}
         optimizer.load_state_dict({**saved, "state": by_index, "param_groups": optimizer.state_dict()["param_groups"]})
     finally:

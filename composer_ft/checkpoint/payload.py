@@ -1,6 +1,7 @@
 """Capture a trainer's state, and put it back."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,6 +88,8 @@ def capture(state: State, callbacks: list[Callback], ledger: Ledger, data: dict[
         "twin_callbacks": hooks.twins_of(callback_states),
         "twin_schedulers": hooks.twins_of(scheduler_states),
         "outside_the_model": {name: each.detach() for name, each in optimizer.outside_the_model(state).items()},
+        "wrapped": optimizer.capture_wrapped(state),
+        "loss": _detached(getattr(state, "loss", None)),
         "frozen": [name for name, each in parameters.items() if not each.requires_grad],
         "in_eval_mode": [name for name, module in model.named_modules() if not module.training],
         "previous_timestamp": state.previous_timestamp,
@@ -155,7 +158,7 @@ def restore_loop_state(state: State, snapshot: Snapshot) -> None:
     if not resume:
         return
 
-    state.previous_timestamp = resume["previous_timestamp"]
+    state.previous_timestamp, state.loss = resume["previous_timestamp"], resume["loss"]
     for name, values in resume["values"].items():
         setattr(state, name, dict(values))
     if state.auto_microbatching:
@@ -187,3 +190,11 @@ def _metrics(state: State) -> dict[str, Metric]:
         for label, metrics in state.eval_metrics.items()
         for name, metric in metrics.items()
     }
+
+
+def _detached(loss: Any) -> Any:
+    if isinstance(loss, Mapping):
+        return {name: _detached(part) for name, part in loss.items()}
+    if isinstance(loss, list | tuple):
+        return tuple(map(_detached, loss))
+    return loss.detach() if isinstance(loss, torch.Tensor) else None

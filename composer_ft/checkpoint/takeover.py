@@ -15,6 +15,7 @@ from composer_ft.checkpoint import safe_load
 from composer_ft.checkpoint.payload import TRACKER, Snapshot
 from composer_ft.clock import to_span
 from composer_ft.counters import Span, Stamp
+from composer_ft.describe import describe_rates
 from composer_ft.errors import CheckpointError, ResumeError
 from composer_ft.ledger import FitRecord, Ledger
 from composer_ft.notices import warn
@@ -25,6 +26,7 @@ def stock_files(folder: Path, filename: str, latest_filename: str | None) -> lis
     found = sorted(folder.glob(_as_glob(filename)), key=lambda path: path.lstat().st_mtime, reverse=True)
     # Composer moves its link only after a save is whole, so the link outranks a newer file.
     latest = sorted(folder.glob(_as_glob(latest_filename))) if latest_filename else []
+    latest = latest or [path for path in sorted(folder.glob("*.pt")) if path.is_symlink()]
     return list(dict.fromkeys(path.resolve() for path in (*latest, *found)))
 
 
@@ -63,7 +65,10 @@ def ledger_of(snapshot: Snapshot, max_duration: Time | None, total: Span | None,
         return Ledger.from_json(tracked["ledger"])
     (optimizer,) = snapshot.state["optimizers"].values()
     steps = [scheduler["last_epoch"] for scheduler in snapshot.state.get("schedulers", {}).values()]
-    return ledger_of_one_fit(stamp_of(snapshot), max_duration, total, optimizer["param_groups"], steps, source)
+    ledger = ledger_of_one_fit(stamp_of(snapshot), max_duration, total, optimizer["param_groups"], steps, source)
+    if size := (metadata := snapshot.state.get("metadata", {})).get("train_dataloader_batch_size"):
+        ledger.records[0].setup["batch_size"] = {"global batch size": size * metadata["world_size"]}
+    return ledger
 
 
 def ledger_of_one_fit(
@@ -82,7 +87,12 @@ def ledger_of_one_fit(
             "the run's start, and call fit() without a duration for that fit. Leave out fits that were already "
             "finished; later ones follow as usual."
         )
-    end = to_span(max_duration)
+    end, settings = to_span(max_duration), rates.settings_of(groups)
+    # With a scheduler, the saved rate is no longer the one that the script gave.
+    setup = {
+        "duration": {"duration": str(end)},
+        "lr": describe_rates(settings, bool(scheduler_steps), not scheduler_steps),
+    }
     record = FitRecord(
         name=None,
         start=Stamp(),
@@ -92,8 +102,8 @@ def ledger_of_one_fit(
         target=end,
         stop_at=end,
         horizon=total,
-        setup={"duration": {"duration": str(end)}},
-        groups=rates.settings_of(groups),
+        setup=setup,
+        groups=settings,
         scheduler_steps=scheduler_steps,
     )
     return Ledger([record], total)

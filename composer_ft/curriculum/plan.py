@@ -11,11 +11,12 @@ from composer.models import ComposerModel
 from composer.optim import ConstantScheduler
 from composer.utils import dist, reproducibility
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from composer_ft.curriculum.build import build
 from composer_ft.curriculum.schema import Curriculum, Part
 from composer_ft.curriculum.source import Keys, Source
+from composer_ft.data import ResumableLoader
 from composer_ft.data.identity import length_of
 from composer_ft.schedulers import over_fit, over_run
 
@@ -23,7 +24,7 @@ from composer_ft.schedulers import over_fit, over_run
 @dataclass(frozen=True)
 class PlannedStage:
     name: str
-    loader: DataLoader
+    loader: ResumableLoader
     duration: str
     batches: int
     optimizer: Optimizer | None
@@ -57,7 +58,7 @@ def make_plan(source: Source, curriculum: Curriculum) -> Plan:
     stages = []
     run_scheduler: Callable[..., float] = over_fit(ConstantScheduler())
     for index, (stage, batches) in enumerate(zip(curriculum.stages, lengths, strict=True)):
-        loader = DataLoader(datasets[stage.data], batch_size=size, shuffle=True)
+        loader = ResumableLoader(datasets[stage.data], size, shuffle=True, seed=curriculum.seed)
         if index == 0 and curriculum.scheduler is not None:
             whole_run = Time.from_batch(sum(lengths))
             run_scheduler = over_run(_scheduler(source, ("scheduler",), curriculum.scheduler, whole_run, loader))
@@ -72,7 +73,7 @@ def make_plan(source: Source, curriculum: Curriculum) -> Plan:
     evaluators = [
         Evaluator(
             label=name,
-            dataloader=DataLoader(datasets[name], batch_size=size),
+            dataloader=ResumableLoader(datasets[name], size),
             eval_interval=curriculum.eval_interval or _at_the_end_only,
             device_eval_microbatch_size=curriculum.device_train_microbatch_size,
         )
@@ -112,7 +113,7 @@ def _stage_lengths(curriculum: Curriculum, samples_in: dict[str, int]) -> list[i
     return lengths
 
 
-def _scheduler(source: Source, keys: Keys, part: Part, length: Time, loader: DataLoader) -> Callable[..., float]:
+def _scheduler(source: Source, keys: Keys, part: Part, length: Time, loader: ResumableLoader) -> Callable[..., float]:
     scheduler: Callable[..., float] = build(source, keys, "scheduler", part)
     if "." not in part.name:
         # Composer's schedulers check their arguments only when called, and read no more of the state than this.

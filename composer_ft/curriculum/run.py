@@ -1,9 +1,13 @@
 """Train a curriculum: one ``fit()`` for each stage."""
 
+import json
+from typing import Any
+
 from composer_ft.callbacks import FitTracker
+from composer_ft.changes import Setup
 from composer_ft.curriculum.plan import make_plan
 from composer_ft.curriculum.progress import StageProgress
-from composer_ft.curriculum.schema import Curriculum
+from composer_ft.curriculum.schema import Curriculum, Part
 from composer_ft.curriculum.source import Source
 from composer_ft.errors import SetupChangedError
 from composer_ft.notices import some
@@ -14,12 +18,20 @@ class _CurriculumTrainer(Trainer):
     # The total is the sum of the stages, so editing a future stage must not bend the curve of a running one.
     _begun_fits_keep_their_horizon = True
 
+    def __init__(self, model_part: Part, **options: Any) -> None:
+        super().__init__(**options)
+        self._model_part = model_part
+
+    def _more_setup(self) -> Setup:
+        return super()._more_setup() | {"model": {"model": json.dumps(self._model_part.model_dump(), sort_keys=True)}}
+
 
 def run(source: Source, curriculum: Curriculum) -> None:
     plan, tracker = make_plan(source, curriculum), FitTracker()
     progress = StageProgress(plan.stages, tracker, curriculum.progress_bar)
     try:
         trainer = _CurriculumTrainer(
+            curriculum.model,
             model=plan.model,
             optimizers=plan.optimizer,
             eval_dataloader=plan.evaluators or None,

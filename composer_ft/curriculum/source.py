@@ -83,6 +83,8 @@ def _parse(content: bytes | str, name: str, places: dict[Keys, str]) -> Any:
     except MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = "a tab cannot indent YAML: use spaces" if "'\\t'" in str(error.problem) else error.problem
+        if isinstance(content, bytes) and ":\N{NO-BREAK SPACE}".encode() in content:
+            cause = f"{cause}. The file has a no-break space after a colon, where YAML needs a plain one"
         raise CurriculumError(f"{name}{line}: {cause}") from None
     except RecursionError:
         raise CurriculumError(f"{name}: is nested more than {MAX_DEPTH} levels deep") from None

@@ -1,10 +1,6 @@
 """Tell whether a loader is the one that a fit was trained on, without reading a sample from it."""
 
-import math
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
-from pathlib import PurePath
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,12 +9,13 @@ from composer.utils import dist
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
 
 from composer_ft.changes import BITS, FINGERPRINT, Setup
+from composer_ft.data import libraries
+from composer_ft.data.fingerprint import fingerprint, fingerprint_of_rows, spread
+from composer_ft.data.loader import ResumableLoader
+from composer_ft.data.mixture import Mixture
 from composer_ft.first_sight import at_first_sight
 
-_VALUES_PER_ARRAY = 257
-_ITEMS_PER_LIST = 17
-_MAX_VALUES = 20_000
-_MAX_DEPTH = 6
+_IN_MEMORY = (list, tuple, range, torch.Tensor, np.ndarray)
 
 
 def length_of(value: Any) -> int | None:
@@ -34,14 +31,13 @@ def dataset_of(loader: Iterable[Any]) -> Any:
 
 def sampler_of(loader: DataLoader) -> Any:
     """The object that decides the order."""
-    return (
-        loader.sampler
-        if loader.batch_sampler is None
-        else getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
-    )
+    batch_sampler = loader.batch_sampler
+    return loader.sampler if batch_sampler is None else getattr(batch_sampler, "sampler", batch_sampler)
 
 
 def global_batch_size(loader: Iterable[Any]) -> int | None:
+    if isinstance(loader, ResumableLoader):
+        return loader.global_batch_size
     size = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     return int(size) * dist.get_world_size() if size else None
 
@@ -50,105 +46,87 @@ def is_same_pass(previous: Iterable[Any], loader: Iterable[Any]) -> bool:
     """Whether ``loader`` goes on where ``previous`` stopped: the same dataset object with the same batching."""
     if previous is loader:
         return True
-    if not hasattr(loader, "dataset") or dataset_of(previous) is not dataset_of(loader):
-        return False
-    one, other = describe_data(previous, None), describe_data(loader, None)
-    return all(one[key] == other[key] for key in one if key != BITS)
+    return (
+        hasattr(loader, "dataset")
+        and dataset_of(previous) is dataset_of(loader)
+        and batching(previous) == batching(loader)
+    )
 
 
-def describe_data(loader: Iterable[Any], epoch_length: int | None) -> Setup:
-    dataset = dataset_of(loader)
-    data = {
-        "loader": type(loader).__name__,
-        "dataset": type(dataset).__name__,
-        "dataset length": length_of(dataset),
-        FINGERPRINT: _fingerprint_of_dataset(dataset),
-        "train_subset_num_batches": None if epoch_length == length_of(loader) else epoch_length,
+def batching(loader: Iterable[Any]) -> Setup:
+    """How a loader makes batches of its dataset."""
+    setup: Setup = {
+        "data": {"loader": type(loader).__name__},
+        "batch_size": {"global batch size": global_batch_size(loader)},
     }
-    setup: Setup = {"data": data, "batch_size": {"global batch size": global_batch_size(loader)}, "workers": {}}
-    if isinstance(loader, DataLoader):
-        sampler = sampler_of(loader)
-        data["sampler"] = type(sampler).__name__
-        if isinstance(sampler, DistributedSampler):
-            data.update({"sampler seed": sampler.seed, "shuffle": sampler.shuffle})
-        elif not isinstance(dataset, IterableDataset):
-            data["sampler length"] = length_of(sampler)
-            data["sampler fingerprint"] = _fingerprint_of_indices(sampler)
-        setup["batch_size"]["drop_last"] = loader.drop_last
-        # Workers take turns at a stream, so there their number decides the order.
-        setup.setdefault("workers" if isinstance(dataset, IterableDataset) else BITS, {})["workers"] = (
-            loader.num_workers
+    if not isinstance(loader, DataLoader):
+        return setup
+    sampler, data = sampler_of(loader), setup["data"]
+    setup["batch_size"]["drop_last"] = loader.drop_last
+    if isinstance(loader.dataset, IterableDataset):
+        # Workers take turns at a stream, so their number decides the order, unless the stream evens that out.
+        return (
+            setup
+            if libraries.is_mosaic_stream(loader.dataset)
+            else setup | {"workers": {"workers": loader.num_workers}}
         )
+    if not isinstance(loader, ResumableLoader):
+        data["sampler"] = type(sampler).__name__
+    if isinstance(sampler, DistributedSampler):
+        data.update({"sampler seed": sampler.seed, "shuffle": sampler.shuffle})
+    else:
+        data["sampler length"] = length_of(sampler)
+        data["replacement"] = bool(getattr(sampler, "replacement", False))
+        data[f"sampler {FINGERPRINT}"] = _fingerprint_of_sampler(sampler)
     return setup
 
 
-def fingerprint(value: Any) -> float | None:
-    """Boil a spread of the numbers in ``value`` down to one in [-1, 1], which rounding errors barely move."""
-    numbers = [number for number in islice(_numbers_in(value, _MAX_DEPTH), _MAX_VALUES) if math.isfinite(number)]
-    if not numbers:
-        return None
-    # The logarithm keeps large values, such as ids, from drowning small ones.
-    squashed = np.sign(numbers) * np.log1p(np.abs(numbers))
-    weights = np.sin(np.arange(1, len(numbers) + 1) ** 2.0)
-    return round(float(np.sin(squashed @ weights / math.sqrt(len(numbers)))), 8)
+def describe_data(loader: Iterable[Any], epoch_length: int | None) -> Setup:
+    dataset, setup = dataset_of(loader), batching(loader)
+    setup["data"] |= {
+        "dataset": type(dataset).__name__,
+        "dataset length": length_of(dataset),
+        "train_subset_num_batches": None if epoch_length == length_of(loader) else epoch_length,
+    }
+    for key, values in _describe_dataset(dataset).items():
+        setup[key] = {**setup.get(key, {}), **values}
+    if isinstance(loader, DataLoader) and not isinstance(loader, ResumableLoader) and "workers" not in setup:
+        setup[BITS] = {**setup.get(BITS, {}), "workers": loader.num_workers}
+    return setup
 
 
 @at_first_sight
-def _fingerprint_of_dataset(dataset: Any) -> float | None:
-    return fingerprint(_contents(dataset))
+def _describe_dataset(dataset: Any) -> Setup:
+    if isinstance(dataset, Mixture):
+        parts = {f"{name} {FINGERPRINT}": _fingerprint_of(source) for name, source in dataset._sources.items()}
+        return {"data": dataset._recipe() | parts}
+    return libraries.describe_dataset(dataset) or {"data": {FINGERPRINT: fingerprint_of_rows(_contents(dataset))}}
 
 
-def _fingerprint_of_indices(sampler: Any) -> str | None:
-    indices = sampler if isinstance(sampler, list | range) else getattr(sampler, "indices", None)
-    return None if indices is None else str(fingerprint(indices))
+def _fingerprint_of(dataset: Any) -> float | None:
+    value: float | None = _describe_dataset(dataset)["data"].get(FINGERPRINT)
+    return value
 
 
-def _contents(dataset: Any) -> Any:
+@at_first_sight
+def _fingerprint_of_sampler(sampler: Any) -> float | None:
+    parts = [sampler, *(getattr(sampler, name, None) for name in ("indices", "weights"))]
+    return fingerprint([part for part in parts if isinstance(part, _IN_MEMORY)])
+
+
+def _contents(dataset: Any) -> Iterable[Any]:
     """What a dataset holds in memory, one entry for each sample."""
     if isinstance(dataset, TensorDataset):
         return dataset.tensors
     if isinstance(dataset, Subset):
-        return dataset.indices, _contents(dataset.dataset)
+        return dataset.indices, _fingerprint_of(dataset.dataset)
     if isinstance(dataset, ConcatDataset):
-        return [_contents(part) for part in _spread(dataset.datasets)]
-    if isinstance(dataset, list | tuple | range | torch.Tensor | np.ndarray):
-        return dataset
-    length = length_of(dataset)
+        return map(_fingerprint_of, spread(dataset.datasets))
+    if isinstance(dataset, _IN_MEMORY):
+        return [dataset]
     return [
         value
         for name, value in sorted(getattr(dataset, "__dict__", {}).items())
-        if not name.startswith("_")
-        and "cache" not in name
-        and isinstance(value, list | tuple | range | torch.Tensor | np.ndarray)
-        and length_of(value) == length
+        if not name.startswith("_") and "cache" not in name
+        if isinstance(value, _IN_MEMORY) and length_of(value) == length_of(dataset)
     ]
-
-
-def _spread(items: Any) -> list[Any]:
-    return [items[index] for index in _spread_indices(len(items), _ITEMS_PER_LIST)]
-
-
-def _spread_indices(length: int, count: int) -> list[int]:
-    count = min(length, count)
-    return [step * (length - 1) // max(count - 1, 1) for step in range(count)]
-
-
-def _numbers_in(value: Any, depth: int) -> Iterator[float]:
-    if isinstance(value, bool | int | float | np.integer | np.floating):
-        yield float(value)
-    elif isinstance(value, str | PurePath):
-        # Only a path's last part, so that data can be mounted elsewhere after a restart.
-        yield float(zlib.crc32(str(value).rsplit("/", 1)[-1].encode(errors="replace")) % 1000)
-    elif depth == 0 or (isinstance(value, torch.Tensor) and value.layout != torch.strided):
-        return
-    elif isinstance(value, torch.Tensor | np.ndarray):
-        if size := math.prod(value.shape):
-            picked = np.unravel_index(_spread_indices(size, _VALUES_PER_ARRAY), value.shape or (1,))
-            for item in value.reshape(value.shape or (1,))[picked].tolist():
-                yield from _numbers_in(item, depth - 1)
-    elif isinstance(value, Mapping):
-        for key in islice(sorted(value, key=str), _ITEMS_PER_LIST):
-            yield from _numbers_in(value[key], depth - 1)
-    elif isinstance(value, list | tuple | range):
-        for item in _spread(value):
-            yield from _numbers_in(item, depth - 1)

@@ -1,86 +1,197 @@
 """The position of a run in its data, from fit to fit and from checkpoint to checkpoint."""
 
-from collections.abc import Collection, Iterator
+import inspect
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 from composer.core import State
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from composer_ft import _composer
 from composer_ft.changes import option_for
 from composer_ft.clock import epoch_length, to_stamp, to_timestamp
-from composer_ft.data import randomness
-from composer_ft.data.replay import EpochDiffers, ReplayCursor
+from composer_ft.data import held, libraries
+from composer_ft.data.cursor import Cursor, EpochDiffers
+from composer_ft.data.delegate import DelegateCursor
+from composer_ft.data.identity import batching, dataset_of
+from composer_ft.data.loader import ResumableLoader
+from composer_ft.data.mixture import Mixture
+from composer_ft.data.replay import IndexCursor, IteratorCursor, ReplayCursor, is_plain
+from composer_ft.data.seek import MixtureCursor, SeekCursor
+from composer_ft.data.stream_state import StatefulStream
+from composer_ft.data.streaming import StreamingCursor
 from composer_ft.errors import SetupChangedError
+from composer_ft.first_sight import at_first_sight
 from composer_ft.notices import warn
+
+_CHANGES_THAT_MOVE_THE_DATA = {"batch_size", "data", "seed", "workers", "world_size"}
+_CHANGES_THAT_VOID_THE_POSITION = {"data", "workers"}
+
+
+def cursor_for(loader: Iterable[Any], tally: dict[str, int], taken: Counter[Any]) -> Cursor:
+    """The fastest way to resume ``loader`` that is exact."""
+    dataset = dataset_of(loader)
+    if isinstance(loader, ResumableLoader):
+        return MixtureCursor(loader, tally) if isinstance(dataset, Mixture) else SeekCursor(loader)
+    if isinstance(loader, DataLoader) and libraries.is_mosaic_stream(dataset):
+        return StreamingCursor(loader)
+    is_stream = isinstance(loader, DataLoader) and isinstance(dataset, IterableDataset)
+    if libraries.is_hugging_face_stream(dataset) and libraries.holds_a_lossy_stream(dataset):
+        return ReplayCursor(loader)
+    if libraries.is_torchdata_loader(loader) and is_stream and not _is_stateful(dataset):
+        return ReplayCursor(loader)  # It would read the stream again too, but not with the same randomness.
+    if _is_stateful(loader):
+        return DelegateCursor(loader, loader)
+    if is_plain(loader):
+        if is_stream and _is_stateful(dataset):
+            return DelegateCursor(loader, StatefulStream(loader))
+        if not is_stream and not loader.num_workers:
+            return IndexCursor(loader)
+    return IteratorCursor(loader, taken) if isinstance(loader, Iterator) else ReplayCursor(loader)
+
+
+def _is_stateful(value: Any) -> bool:
+    try:
+        inspect.signature(value.state_dict).bind()
+    except (AttributeError, TypeError):
+        return False
+    return hasattr(value, "load_state_dict")
 
 
 class DataPosition:
     def __init__(self, allowed: Collection[str]) -> None:
         self._allowed = allowed
-        self._cursor: ReplayCursor | None = None
-        self._generators: dict[str, randomness.Generator] = {}
-        """Those of every fit so far, as a later fit may use one again."""
+        self._cursor: Cursor | None = None
+        self._name = ""
+        """Names the dataset and its batching in the same way at every start: by the first fit that had them."""
+        self._names_of: Callable[[Any], dict[str, str]] = at_first_sight(lambda dataset: {})
+        self._left: dict[str, dict[str, Any]] = {}
+        """The states of loaders that have a memory, as earlier fits left them. A later fit may use one again."""
+        self._tally: dict[str, int] = {}
+        self._taken: Counter[Any] = Counter()
+        self._held: dict[str, held.Held] = {}
 
     @property
-    def cursor(self) -> ReplayCursor:
+    def cursor(self) -> Cursor:
         assert self._cursor is not None
         return self._cursor
 
-    def meet_fit(self, state: State, index: int, continues_epoch: bool) -> None:
-        assert state.dataloader is not None
-        previous, self._cursor = self._cursor, ReplayCursor(state.dataloader)
-        if previous is not None and continues_epoch:
-            # Not verified, as the script may well change a transform between two fits.
-            self.cursor.load_state_dict(previous.state_dict(), verify=False)
+    def doubts(self) -> list[str]:
+        loader, doubts = self.cursor.loader, self.cursor.doubts()
+        if isinstance(loader, DataLoader) and loader.num_workers and not loader.in_order:
+            doubts.append("with in_order=False the order of batches depends on timing: set in_order=True")
+        return doubts
 
-        loaders = [state.dataloader, *(evaluator.dataloader.dataloader for evaluator in state.evaluators)]
-        known = set(map(id, self._generators.values()))
-        for number, loader in enumerate(loaders):
-            for path, generator in randomness.generators_in(loader).items():
-                if id(generator) not in known:
-                    known.add(id(generator))
-                    self._generators[f"{index}/{number}/{path}"] = generator
+    def meet_fit(self, state: State, index: int, is_same_pass: bool) -> None:
+        assert state.dataloader is not None
+        loader, previous = state.dataloader, self._cursor
+        left = None if previous is None else self._saved(previous)
+        if left is not None and isinstance(previous, DelegateCursor | StreamingCursor | IteratorCursor):
+            self._left[self._name] = left
+        self._cursor = cursor_for(loader, self._tally, self._taken)
+        self._name = self._names_of(dataset_of(loader)).setdefault(repr(batching(loader)), str(index))
+        # Not verified, as the script may well change a transform between two fits.
+        self._load(left if is_same_pass else self._left.get(self._name), verify=False)
+
+        sources = [loader, *(evaluator.dataloader.dataloader for evaluator in state.evaluators)]
+        known = set(map(id, self._held.values()))
+        for number, found in enumerate([held.held_by_model(state.model), *map(held.held_by_loader, sources)]):
+            for path, each in found.items():
+                if id(each) not in known:
+                    known.add(id(each))
+                    self._held[f"{index}/{number}/{path}"] = each
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cursor": self.cursor.state_dict(), "generators": randomness.generator_states(self._generators)}
+        cursor = self._saved(self.cursor)  # First, as it brings the tally up to date.
+        left = {name: state for name, state in self._left.items() if name != self._name}
+        states = {path: state for path, state in held.states_of(self._held).items() if not _is_empty(state)}
+        return {"cursor": cursor, "left": left, "tally": dict(self._tally), "held": states}
 
-    def load_state_dict(self, state: dict[str, Any], verify: bool) -> None:
-        """Go back to a saved position. ``verify`` says that the loader is meant to yield the same as then."""
-        randomness.set_generator_states(self._generators, state["generators"])
-        self.cursor.load_state_dict(state["cursor"], verify)
+    def load_state_dict(self, state: dict[str, Any], changed: Collection[str]) -> None:
+        """Go back to a saved position. ``changed`` has the keys in which the set-up has changed since."""
+        unchanged: dict[str, Any] = {path: {} for path, each in self._held.items() if isinstance(each, held.Attributes)}
+        held.set_states(
+            self._held, unchanged | state["held"] if "data" not in changed else _of_the_model(state["held"])
+        )
+        self._left = dict(state["left"])
+        self._tally.clear()
+        self._tally.update(state["tally"])
+        self._cursor = cursor_for(self.cursor.loader, self._tally, self._taken)
+        if not _CHANGES_THAT_VOID_THE_POSITION.intersection(changed):
+            self._load(state["cursor"], verify=not _CHANGES_THAT_MOVE_THE_DATA.intersection(changed))
+
+    def take_over(self, dataset_state: Any) -> None:
+        """Use the state that Composer saves of a ``StreamingDataset``."""
+        if dataset_state and isinstance(self.cursor, StreamingCursor):
+            self.cursor.load_state_dict({"dataset": dataset_state}, verify=False)
 
     def open_epoch(self, state: State) -> Iterator[Any]:
         """The batches that are left of the epoch in which ``state`` stands."""
         position, length = int(state.timestamp.batch_in_epoch), epoch_length(state)
-        if length is not None and position >= length:
+        # Composer sets this when a load_path has given the dataset a state.
+        if state.dataset_resumption.pop("train", False) and isinstance(self.cursor, StreamingCursor):
+            self.take_over(self.cursor.loader.dataset.state_dict(0, True))
+        if position and length is not None and position >= length:
             return iter(())
-        # Composer sets this when a load_path has put the dataset in its place already.
-        is_in_place = state.dataset_resumption.pop("train", False)
+        if position and not self.cursor.knows_its_epoch:
+            warn(
+                "The checkpoint does not hold this epoch's order, so the rest of the epoch may repeat or miss samples."
+            )
         try:
-            batches = self.cursor.open(0 if is_in_place else position)
+            batches = self.cursor.open(int(state.timestamp.epoch), position, length)
         except EpochDiffers as difference:
             self._accept_or_refuse(state, difference)
             return self.open_epoch(state)
-        return batches if length is None else islice(batches, length - position)
+        batches = batches if length is None else islice(batches, length - position)
+        return batches if position else _refusing_none(batches)
 
     def leave_fit(self) -> None:
+        self.cursor.close()
         if isinstance(self.cursor.loader, DataLoader):
             _composer.stop_workers(self.cursor.loader)
 
+    @staticmethod
+    def _saved(cursor: Cursor) -> dict[str, Any]:
+        return {"kind": cursor.kind, "state": cursor.state_dict()}
+
+    def _load(self, saved: dict[str, Any] | None, verify: bool) -> None:
+        if saved is not None and saved["kind"] == self.cursor.kind:
+            self.cursor.load_state_dict(saved["state"], verify)
+
     def _accept_or_refuse(self, state: State, difference: EpochDiffers) -> None:
-        problem = f"The training data changed: when the epoch is read again, {difference}."
+        problem = f"The training data changed: when the epoch is opened again, {difference}."
         if "data" in self._allowed:
             warn(f"{problem} As allowed, the epoch begins again at its first sample.")
             state.timestamp = to_timestamp(to_stamp(state.timestamp).at_epoch_start())
         elif "order" in self._allowed:
             warn(f"{problem} As allowed, it goes on at the same position, so samples may be repeated or missed.")
-            self.cursor.check_first_batch = False
+            self.cursor.load_state_dict(self.cursor.state_dict(), verify=False)
         else:
             raise SetupChangedError(
                 f"Cannot resume at batch {int(state.timestamp.batch):,}. {problem}\n"
                 f"Restore the data, or pass {option_for({*self._allowed, 'data'})} to begin the new data at its first "
-                "sample. If the data is the same, but draws on randomness that no seed controls, pass "
+                "sample. If the data is the same, but depends on something that is not saved, pass "
                 f"{option_for({*self._allowed, 'order'})} to go on at the same position."
             ) from None
+
+
+def _is_empty(state: Any) -> bool:
+    return isinstance(state, dict) and not state
+
+
+def _of_the_model(states: dict[str, Any]) -> dict[str, Any]:
+    """Other data must not get the old sampler's order."""
+    return {path: state for path, state in states.items() if path.split("/")[1] == "0"}
+
+
+def _refusing_none(batches: Iterator[Any]) -> Iterator[Any]:
+    first = list(islice(batches, 1))
+    if not first:
+        raise ValueError(
+            "The training loader gave no batch in a whole epoch, so the fit would never end. Its dataset may be "
+            "empty or smaller than one batch with drop_last=True, or it may be an iterator that is used up."
+        )
+    yield first.pop()
+    yield from batches

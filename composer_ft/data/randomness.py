@@ -1,18 +1,15 @@
-"""The random streams that decide what a loader yields: the process's own, and generators that the loader holds."""
+"""The global random streams of Python, NumPy and torch."""
 
 import contextlib
 import random
-import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-
-_SEARCH_DEPTH = 6
-_SEARCH_WIDTH = 64
+from composer_ft.data.held import Held, set_states, states_of
 
 
 def global_state() -> dict[str, Any]:
@@ -33,67 +30,45 @@ def set_global_state(state: Mapping[str, Any]) -> None:
 
 def seed_cpu_streams(seed: int) -> None:
     random.seed(seed)
-    np.random.seed([seed & 0xFFFFFFFF, seed >> 32])
+    # The third word keeps NumPy's stream from being Python's, as the two seed the same generator the same way.
+    np.random.seed((seed & 0xFFFFFFFF, seed >> 32, 1))
     torch.default_generator.manual_seed(seed)
 
 
-def generator_states(generators: Mapping[str, Generator]) -> dict[str, Any]:
-    return {path: _state_of(generator) for path, generator in generators.items()}
-
-
-def set_generator_states(generators: Mapping[str, Generator], states: Mapping[str, Any]) -> None:
-    for path in generators.keys() & states.keys():
-        generator, state = generators[path], states[path]
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = state
-        elif isinstance(generator, random.Random):
-            generator.setstate(state)
-        else:
-            generator.set_state(state)
-
-
-def _state_of(generator: Generator) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
 @contextlib.contextmanager
-def preserved(generators: Mapping[str, Generator]) -> Iterator[None]:
-    """Undo whatever the block draws from the global streams or from ``generators``."""
-    before = global_state(), generator_states(generators)
+def preserved(held: Mapping[str, Held] | None = None) -> Iterator[None]:
+    """Undo whatever the block draws from the global streams, or does to ``held``."""
+    before = global_state(), states_of(held or {})
     try:
         yield
     finally:
         set_global_state(before[0])
-        set_generator_states(generators, before[1])
+        set_states(held or {}, before[1])
 
 
-def generators_in(loader: Any) -> dict[str, Generator]:
-    """Find the generators in a loader, its sampler, its dataset and their transforms, by attribute path."""
-    found: dict[str, Generator] = {}
-    seen = {id(loader)}
-    level = [("loader", loader)]
-    for _ in range(_SEARCH_DEPTH):
-        children = [(f"{path}.{name}", child) for path, value in level for name, child in _children(value)]
-        level = []
-        for path, child in children:
-            if id(child) in seen or isinstance(child, random.SystemRandom):
-                continue
-            seen.add(id(child))
-            if isinstance(child, Generator):
-                # The key names the type, so that a state never meets a generator of another kind.
-                found[f"{path}:{type(child).__name__}"] = child
-            else:
-                level.append((path, child))
-    return found
+def draw_key() -> int:
+    """A key for streams of the data's own, from the model's stream."""
+    return int(torch.randint(2**62, ()))
 
 
-def _children(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, list | tuple):
-        return list(enumerate(value)) if len(value) <= _SEARCH_WIDTH else []
-    if isinstance(value, dict):
-        return list(value.items()) if len(value) <= _SEARCH_WIDTH else []
-    if isinstance(value, type | types.ModuleType):
-        return []
-    return [(name, child) for name, child in getattr(value, "__dict__", {}).items() if name != "_iterator"]
+def with_own_streams(begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    """Make and advance an iterator on global streams that nothing else draws from.
+
+    A shuffle buffer draws between the model's steps, and remembers what it drew. That can only be done again
+    if the model's draws stay out of its streams.
+    """
+    key = draw_key()
+    with preserved():
+        seed_cpu_streams(key)
+        return _advance(begin(), global_state())
+
+
+def _advance(items: Iterator[Any], streams: dict[str, Any]) -> Iterator[Any]:
+    while True:
+        with preserved():
+            set_global_state(streams)
+            fetched = list(islice(items, 1))
+            streams = global_state()
+        if not fetched:
+            return
+        yield fetched.pop()

@@ -18,6 +18,7 @@ from composer.core import Callback
 from composer.utils import get_composer_env_dict
 
 from composer_ft.checkpoint import optimizer
+from composer_ft.data.shared_memory import remove_stale_segments
 from composer_ft.testing.probe import Kill, Probe
 
 Script = Callable[[Path, Callback], Any]
@@ -68,6 +69,8 @@ def _in_child(script: Script, folder: Path, notes: Path, kill: Kill | None) -> N
     random.seed()
     np.random.seed()
     torch.default_generator.seed()
+
+    remove_stale_segments()  # As importing the trainer does in a new process.
 
     probe = Probe(folder, notes / "journal", kill)
     returned = script(folder, probe)

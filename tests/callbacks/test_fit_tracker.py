@@ -38,7 +38,11 @@ def test_a_new_loader_starts_a_new_epoch_at_its_first_batch(kind):
     for first, duration in [(0, "2ep"), (100, "7ba"), (200, "1ep")]:
         trainer.fit(train_dataloader=parts.loader(first=first, shuffle=False), duration=duration)
     assert (len(log.steps), log.batches[17]) == (22, [200, 201, 202, 203])
-    assert [(record.elapsed.epoch, record.elapsed.batch) for record in tracker.records] == [(2, 10), (1, 7), (1, 5)]
+    assert [(int(record.elapsed.epoch), int(record.elapsed.batch)) for record in tracker.records] == [
+        (2, 10),
+        (1, 7),
+        (1, 5),
+    ]
 
 
 @both
@@ -168,3 +172,20 @@ def test_a_tracker_added_to_a_running_job_needs_its_length(folder):
     with pytest.raises(ResumeError, match="max_duration="):
         ten_epochs(folder, Log(), "stock")
     assert ten_epochs(folder, Log(), "stock", max_duration="10ep") == ten_epochs(None, Log(), "plain")[6:]
+
+
+@both
+def test_a_fit_stopped_at_the_end_of_an_epoch_whose_last_batch_was_saved_is_finished(folder, kind):
+    class StopsAfterAnEpoch(Callback):
+        def epoch_end(self, state, logger):
+            state.stop_training()
+
+    def script(log):
+        trainer = parts.trainer(folder, log, StopsAfterAnEpoch(), kind=kind)
+        trainer.fit(train_dataloader=parts.loader(8), duration="9ep")
+        trainer.close()
+        return log.steps
+
+    assert script(Log()) == [0, 1]
+    StopsAfterAnEpoch.epoch_end = Callback.epoch_end
+    assert script(Log()) == []

@@ -65,3 +65,13 @@ def test_composer_loads_our_checkpoints(folder):
     crash(one_fit, folder, after=12)
     theirs = one_fit(None, Log(), kind="plain", load_path=str(folder / "latest-rank0.pt"))
     assert_same(theirs, one_fit(None, Log(), kind="plain"))
+
+
+@pytest.mark.filterwarnings("ignore:.*allowed changes")
+def test_a_takeover_checks_the_rate_and_finds_files_of_other_names(folder):
+    crash(one_fit, folder, after=7, kind="plain", save_filename="{batch}.pt", save_latest_filename="newest.pt")
+    with pytest.raises(ResumeError, match="learning rate"):
+        one_fit(folder, Log(), lr=0.01)
+    log = Log()
+    one_fit(folder, log, lr=0.01, allow_changes=["lr"])
+    assert (log.steps[0], log.rates[1]) == (5, 0.01 * 0.75)

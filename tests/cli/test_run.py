@@ -102,3 +102,16 @@ def test_a_mistake_shows_without_a_traceback_and_before_any_training(folder, ove
     result = run(folder, override)
     assert (result.exit_code, folder.exists()) == (1, False)
     assert cause in result.output
+
+
+def test_a_changed_model_argument_is_refused(folder):
+    run(folder, *SHORT)
+    assert 'allow_changes=["model"]' in run(folder, *SHORT, "model.dropout=0.5").output
+
+
+def test_a_longer_run_shows_the_jump_in_the_rate(folder, tmp_path):
+    longer = tmp_path / "longer.yaml"
+    longer.write_text(Path(DIGITS).read_text() + "  - {name: more, data: up_to_3, duration: 27ba}\n")
+    run(folder, *SHORT)
+    with pytest.warns(UserWarning, match=r"from 27ba to 54ba, so the learning rate jumps from 1.8\de-05 to 0.002"):
+        run(folder, *SHORT, file=longer)

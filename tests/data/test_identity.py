@@ -38,9 +38,23 @@ def changed(one, other):
     ],
 )
 def test_other_samples_of_the_same_length_are_told_apart(one, other):
-    assert changed(one, other) == ["data fingerprint"]
+    assert changed(one, other) == ["fingerprint"]
 
 
 def test_rounding_another_mount_point_or_a_cache_is_the_same_data():
     assert changed(noise(0), TensorDataset(noise(0).tensors[0] * 3 / 3 + 1e-8)) == []
     assert changed(Files("/data", "abc"), Files("/scratch/7", "abc")) == []
+
+
+def test_a_dataset_that_fills_up_in_training_keeps_its_fingerprint_inside_another():
+    class Lazy:
+        def __init__(self):
+            self.images = [None] * 9
+
+        def __len__(self):
+            return 9
+
+    trained = Lazy()
+    describe_data(DataLoader(Subset(trained, range(4))), None)
+    trained.images[0] = torch.ones(2)
+    assert changed(trained, Lazy()) == []

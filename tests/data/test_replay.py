@@ -1,74 +1,18 @@
 """Loaders that can only be resumed by reading their epoch again."""
 
 import random
+import re
 
-import numpy as np
 import pytest
-import torch
-from torch.utils.data import DataLoader, IterableDataset, Sampler
+from composer.core import Callback
+from torch.utils.data import DataLoader, Sampler
 
 from composer_ft import ResumeWarning, SetupChangedError
+from composer_ft.data import ResumableLoader
 from composer_ft.testing import Kill, KillTest
 from tests import parts
+from tests.data.sources import ShuffleBuffer
 from tests.parts import Log, crash
-
-
-class ShuffleBuffer(IterableDataset):
-    def __init__(self, first=0):
-        self._samples = parts.Numbered(20, first)
-
-    def __iter__(self):
-        buffer, worker = [], torch.utils.data.get_worker_info()
-        for index in range(20)[worker.id :: worker.num_workers] if worker else range(20):
-            buffer.append(self._samples[index])
-            if len(buffer) > 5:
-                yield buffer.pop(random.randrange(len(buffer)))
-        yield from buffer
-
-
-class LazySampler(Sampler):
-    def __len__(self):
-        return 20
-
-    def __iter__(self):
-        left = list(range(20))
-        while left:
-            yield left.pop(int(torch.randint(len(left), ())))
-
-
-class OwnGenerator(parts.Numbered):
-    def __init__(self):
-        super().__init__()
-        self.rng = np.random.default_rng(0)
-
-    def __getitem__(self, index):
-        features, label = super().__getitem__(index)
-        return features + torch.tensor([0, self.rng.random(), 0, 0], dtype=torch.float32), label
-
-
-LOADERS = {
-    "augmented": lambda workers: parts.loader(augment=True, num_workers=workers),
-    "own loader generator": lambda workers: parts.loader(
-        generator=torch.Generator().manual_seed(1), num_workers=workers
-    ),
-    "own dataset generator": lambda workers: DataLoader(OwnGenerator(), 4, shuffle=True, num_workers=workers),
-    "lazy sampler": lambda workers: DataLoader(
-        parts.Numbered(augment=True), 4, sampler=LazySampler(), num_workers=workers
-    ),
-    "shuffle buffer": lambda workers: DataLoader(ShuffleBuffer(), 4, num_workers=workers),
-}
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("source", LOADERS)
-def test_a_shuffled_loader_killed_in_later_epochs_keeps_the_reference_order(tmp_path, source, workers):
-    def script(folder, probe):
-        trainer = parts.trainer(folder, probe, save_interval="1ba")
-        trainer.fit(train_dataloader=LOADERS[source](workers), duration="17ba")
-
-    KillTest(script, tmp_path).check(
-        Kill("batch_end", 8), Kill("batch_end", 2), Kill("epoch_start"), Kill("batch_end", 4)
-    )
 
 
 def test_persistent_workers_keep_the_order_and_declare_the_rest(tmp_path):
@@ -96,3 +40,60 @@ def test_a_stream_that_changed_is_found_out_by_its_first_batch(folder, key):
         stream(folder, log, first=100, allow_changes=[key])
     assert len(log.steps) == 3
     assert (119 in log.samples) == (key == "order")
+
+
+def test_reading_again_shows_a_bar_that_names_the_faster_way(folder, capsys):
+    crash(stream, folder, after=3)
+    stream(folder, Log())
+    assert re.search(r"Reading the epoch again \(.*ResumableLoader.* 2/2", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_epoch_that_a_callback_gives_the_sampler_holds_in_mid_epoch(tmp_path, workers):
+    class ByEpoch(Sampler):
+        epoch = 0
+
+        def __len__(self):
+            return 12
+
+        def __iter__(self):
+            return iter(random.Random(self.epoch).sample(range(12), 12))
+
+    class SetsEpoch(Callback):
+        def epoch_start(self, state, logger):
+            state.dataloader.sampler.epoch = int(state.timestamp.epoch)
+
+    def script(folder, probe):
+        data = DataLoader(parts.Numbered(12), 4, sampler=ByEpoch(), num_workers=workers)
+        parts.trainer(folder, probe, SetsEpoch()).fit(train_dataloader=data, duration="3ep")
+
+    KillTest(script, tmp_path).check(Kill("batch_end", 5), Kill("batch_end", 5))
+
+
+@pytest.mark.filterwarnings("ignore:.*iterator's randomness")
+def test_an_iterator_is_neither_skipped_nor_repeated_across_fits_and_restarts(folder):
+    def script(log):
+        batches = iter(list(parts.loader(40, shuffle=False)))
+        trainer = parts.trainer(folder, log, device_train_microbatch_size=4)
+        trainer.fit(train_dataloader=batches, duration="3ba")
+        trainer.fit(duration="2ep", train_subset_num_batches=2)
+
+    lost, resumed = crash(script, after=5), Log()
+    script(resumed)
+    assert lost.samples[:16] + resumed.samples == list(range(28))
+
+
+@pytest.mark.parametrize(
+    "empty",
+    [
+        DataLoader([], 4),
+        DataLoader(parts.Numbered(3), 4, drop_last=True),
+        ResumableLoader([], 4),
+        ResumableLoader(parts.Numbered(3), 4, drop_last=True),
+        iter([]),
+    ],
+)
+@pytest.mark.parametrize("duration", ["3ba", "5sp"])
+def test_an_empty_loader_is_an_error_and_no_endless_loop(empty, duration):
+    with pytest.raises(ValueError, match="gave no batch"):
+        parts.trainer(None, device_train_microbatch_size=4).fit(train_dataloader=empty, duration=duration)

@@ -1,0 +1,205 @@
+"""What is particular to other people's loaders."""
+
+import json
+import os
+from itertools import islice
+from pathlib import Path
+
+import datasets
+import pytest
+import streaming
+import torch
+from composer.utils import dist
+from datasets.distributed import split_dataset_by_node
+from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from composer_ft import ResumeWarning, SetupChangedError
+from composer_ft.data.libraries import holds_a_lossy_stream
+from composer_ft.data.shared_memory import remove_stale_segments
+from composer_ft.testing import Kill, KillTest
+from tests import parts
+from tests.data import sources
+from tests.data.sources import collate_rows
+from tests.parts import Log, crash
+from tests.ranks import on_ranks
+
+
+def one_fit(folder, build, log, duration="12ba", **options):
+    parts.trainer(folder, log, **options).fit(train_dataloader=build(), duration=duration)
+    return log.batches
+
+
+def own_order(loader, epochs):
+    return [parts.ids_in(batch) for _ in range(epochs) for batch in loader]
+
+
+@pytest.mark.parametrize("name", ["StreamingDataset", "LitData", "torchdata, map", "stream with state_dict"])
+def test_a_resumed_loader_gives_the_order_that_it_gives_by_itself(folder, files, name):
+    def build():
+        torch.manual_seed(0)
+        return sources.SOURCES[name][0](files, 0)
+
+    # LitData's chunks hold 7 samples, so the second batch ends in a half-read one.
+    lost = crash(one_fit, folder, build, after=3)
+    assert lost.batches[:2] + one_fit(folder, build, Log()) == own_order(build(), 2)
+
+
+def test_streaming_datasets_in_a_row_keep_their_own_orders_when_killed_at_the_edge(tmp_path, files):
+    other = sources.write_shards(tmp_path / "other", range(100, 124))
+
+    def loaders():
+        return sources.mosaic(files / "shards", seed=1), sources.mosaic(other, seed=2)
+
+    def script(folder, probe):
+        trainer = parts.trainer(folder, probe, log := Log())
+        for loader in loaders():
+            trainer.fit(train_dataloader=loader, duration="1ep")
+        return log.batches[-6:]
+
+    outcome = KillTest(script, tmp_path).check(Kill("fit_start", 2), Kill("batch_end"))
+    assert outcome.returned == own_order(loaders()[1], 1)
+
+
+def test_the_shared_memory_of_a_killed_streaming_job_needs_no_cleaning(tmp_path, files):
+    def script(folder, probe):
+        one_fit(
+            folder, lambda: sources.mosaic(folder / "cache", remote=str(files / "shards")), Log(), callbacks=[probe]
+        )
+
+    KillTest(script, tmp_path).check(Kill("batch_end", 3), Kill("batch_end", 3))
+
+
+def test_shared_memory_that_is_in_use_is_left_alone():
+    stem = Path(f"/dev/shm/9{os.getpid() % 100_000:05d}")
+    segments = [stem.with_name(f"{stem.name}_{name}") for name in ("locals", "resume")]
+    segments[1].touch()
+    with segments[0].open("wb"):
+        remove_stale_segments()
+        assert all(segment.exists() for segment in segments)
+    remove_stale_segments()
+    assert not any(segment.exists() for segment in segments)
+
+
+def test_composers_streaming_state_is_taken_over(folder, files):
+    def build():
+        return sources.mosaic(files / "shards")
+
+    crash(one_fit, folder, build, after=9, kind="stock")
+    assert one_fit(folder, build, Log()) == own_order(build(), 2)[8:]
+
+
+@pytest.mark.parametrize(
+    ("build", "label"),
+    [
+        (lambda place, first: sources.mosaic(sources.write_shards(place, range(first, first + 24))), "shards"),
+        (lambda place, first: sources.mosaic(sources.write_shards(place), seed=first), "shuffle_seed"),
+        (lambda place, first: sources.lit(sources.write_chunks(place), seed=first), "shuffle_seed"),
+        (lambda place, first: sources.lit(sources.write_chunks(place, range(24 + first))), "chunks"),
+        (
+            lambda place, first: DataLoader(sources.table([*range(23), first]), 4, collate_fn=collate_rows),
+            "fingerprint",
+        ),
+    ],
+)
+def test_a_source_that_changed_is_refused(tmp_path, folder, build, label):
+    crash(one_fit, folder, lambda: build(tmp_path / "before", 1), after=3)
+    with pytest.raises(SetupChangedError, match=label):
+        one_fit(folder, lambda: build(tmp_path / "after", 2), Log())
+
+
+def test_other_workers_are_refused_where_they_change_the_order(folder):
+    crash(one_fit, folder, lambda: DataLoader(sources.ResetsItself(), 4), after=3)
+    with pytest.raises(SetupChangedError, match=r'allow_changes=\["workers"\]'):
+        one_fit(folder, lambda: DataLoader(sources.ResetsItself(), 4, num_workers=2), Log())
+
+
+@pytest.mark.parametrize("name", ["torchdata, map", "stream with state_dict", "LitData", "StreamingDataset", "Mixture"])
+def test_epochs_cut_by_train_subset_num_batches_resume(tmp_path, files, name):
+    def script(folder, probe):
+        torch.manual_seed(0)
+        data = sources.SOURCES[name][0](files, 0)
+        parts.trainer(folder, probe).fit(train_dataloader=data, train_subset_num_batches=2, duration="9ba")
+
+    KillTest(script, tmp_path).check(*[Kill("batch_end", 3)] * 4)
+
+
+def test_persistent_workers_resumed_near_an_epochs_end_shorten_only_that_epoch(folder):
+    def build():
+        stream = sources.table(range(24)).to_iterable_dataset(num_shards=2)
+        return StatefulDataLoader(stream, 4, num_workers=2, persistent_workers=True, collate_fn=collate_rows)
+
+    crash(one_fit, folder, build, after=4, duration="18ba", save_interval="3ba")
+    log = Log()
+    one_fit(folder, build, log, duration="18ba")
+    assert log.in_epoch == [3, 4, 5, *range(6), *range(6)]
+
+
+@pytest.mark.parametrize("name", ["StreamingDataset", "datasets", "ResumableLoader"])
+def test_each_rank_gets_its_own_place_back(folder, files, name):
+    def build():
+        if name == "datasets":
+            stream = sources.table(range(24)).to_iterable_dataset(num_shards=2)
+            return DataLoader(split_dataset_by_node(stream, dist.get_global_rank(), 2), 4, collate_fn=collate_rows)
+        return sources.SOURCES[name][0](files, 0)
+
+    def script():
+        reference = one_fit(None, build, Log(), "8ba")
+        crash(one_fit, folder, build, after=5, duration="8ba")
+        assert one_fit(folder, build, Log(), "8ba") == reference[4:]
+        return {number for batch in reference[:3] for number in batch}
+
+    one, other = on_ranks(2, script)
+    assert one
+    assert not one & other
+
+
+def hub_sources(folder):
+    for shard in range(3):
+        rows = [{"id": number} for number in range(9 * shard, 9 * shard + 9)]
+        (folder / f"{shard}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        datasets.Dataset.from_list(rows).to_parquet(folder / f"{shard}.parquet", batch_size=4)
+    yield lambda: sources.table(range(27)).to_iterable_dataset(num_shards=3)
+    yield lambda: datasets.IterableDataset.from_generator(lambda: ({"id": number} for number in range(27)))
+    yield lambda: datasets.IterableDataset.from_parquet([str(path) for path in sorted(folder.glob("*.parquet"))])
+    yield lambda: datasets.IterableDataset.from_json([str(path) for path in sorted(folder.glob("*.jsonl"))])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda stream: stream, lambda stream: stream.map(lambda row: row).map(lambda row: row).with_format("torch")],
+)
+def test_the_hugging_face_streams_that_are_trusted_do_resume_again_and_again(tmp_path, step):
+    for source in hub_sources(tmp_path):
+        numbers, state = [], step(source()).state_dict()
+        for _ in range(7):
+            stream = step(source())
+            assert not holds_a_lossy_stream(stream)
+            stream.load_state_dict(state)
+            numbers += [int(row["id"]) for row in islice(stream, 4)]
+            state = stream.state_dict()
+        assert numbers == list(range(27))
+
+
+def test_a_shuffle_buffer_inside_a_users_stateful_stream_is_declared(folder):
+    class Wrapper(IterableDataset):
+        def __init__(self):
+            self.rows = sources.hub_stream().shuffle(seed=0, buffer_size=4)
+            self.state_dict, self.load_state_dict = self.rows.state_dict, self.rows.load_state_dict
+
+        def __iter__(self):
+            return iter(self.rows)
+
+    with pytest.warns(ResumeWarning, match="shuffle buffer"):
+        one_fit(folder, lambda: DataLoader(Wrapper(), 4, collate_fn=collate_rows), Log(), "1ba")
+
+
+def test_the_streaming_librarys_own_loader_resumes_too(tmp_path, files):
+    def script(folder, probe):
+        dataset = sources.mosaic(files / "shards").dataset
+        loader = streaming.StreamingDataLoader(
+            dataset, 4, collate_fn=collate_rows, num_workers=2, persistent_workers=True
+        )
+        parts.trainer(folder, probe).fit(train_dataloader=loader, duration="2ep")
+
+    KillTest(script, tmp_path).check(Kill("batch_end", 3), Kill("batch_end", 7))

@@ -1,0 +1,69 @@
+"""Every kind of loader, killed after every step."""
+
+import io
+import logging
+import os
+from itertools import pairwise
+
+import pytest
+import torch
+
+from composer_ft.testing import Kill, KillTest
+from tests import parts
+from tests.data.sources import SOURCES
+
+CASES = [
+    (name, workers, tier)
+    for name, (_, *tiers) in SOURCES.items()
+    for workers, tier in zip((0, 2), tiers, strict=True)
+    if tier
+]
+each_source = pytest.mark.parametrize(
+    ("name", "workers", "tier"), CASES, ids=[f"{name}-{workers}" for name, workers, _ in CASES]
+)
+
+
+def script_for(name, workers, files, tier):
+    def script(folder, probe):
+        torch.manual_seed(0)
+        data, log, said = SOURCES[name][0](files, workers), parts.Log(), io.StringIO()
+        logging.getLogger("composer_ft").addHandler(logging.StreamHandler(said))
+        trainer = parts.trainer(
+            folder, probe, log, save_interval=lambda state, event: True, save_num_checkpoints_to_keep=1
+        )
+        # The second fit goes on in mid-epoch, and the third comes back to the loader after another.
+        trainer.fit(train_dataloader=data, duration="8ba")
+        trainer.fit(duration="6ba")
+        trainer.fit(train_dataloader=parts.loader(4, first=500), duration="1ba")
+        trainer.fit(train_dataloader=data, duration="2ba")
+        if log.steps[:1] == [0]:
+            assert said.getvalue().count(f"is {tier}:") == (4 if tier == "seek" else 3)
+            epochs = [0, *(step for step, batch in enumerate(log.in_epoch) if batch == 0 and 0 < step < 14)]
+            whole = [sorted(i for batch in log.batches[start:end] for i in batch) for start, end in pairwise(epochs)]
+            assert min(map(len, whole)) >= 19
+            assert name == "Mixture" or all(len(set(epoch)) == len(epoch) and epoch == whole[0] for epoch in whole)
+
+    return script
+
+
+def after_each_save(test):
+    points = test.points()
+    return [after for before, after in pairwise(points) if before.at == "file" and after.at not in ("file", "write")]
+
+
+@each_source
+def test_killed_at_every_step_of_one_run(tmp_path, files, name, workers, tier):
+    KillTest(script_for(name, workers, files, tier), tmp_path).check(*[Kill("batch_start", 2)] * 16)
+
+
+@each_source
+def test_killed_on_either_side_of_an_epochs_end(tmp_path, files, name, workers, tier):
+    # The first launch saves the epoch's last batch. The second only ends the epoch, and saves again.
+    KillTest(script_for(name, workers, files, tier), tmp_path).check(*[Kill("epoch_end"), Kill("epoch_start")] * 2)
+
+
+@pytest.mark.skipif(not os.environ.get("FULL_SWEEP"), reason="takes long; set FULL_SWEEP=1")
+@each_source
+def test_killed_once_after_each_save(tmp_path, files, name, workers, tier):
+    test = KillTest(script_for(name, workers, files, tier), tmp_path)
+    assert test.sweep(after_each_save(test)) >= 19
