@@ -1,17 +1,18 @@
 """A ``DataLoader`` that can start at any batch."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from composer.utils import dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
 from composer_ft import _composer
 from composer_ft.data import randomness
 from composer_ft.data.mixture import Mixture, map_style_length
-from composer_ft.data.order import derive, permuted
+from composer_ft.data.order import derive, mix, permuted
 from composer_ft.data.workers import inner_loader
 
 _DECIDED_HERE = ("batch_size", "sampler", "batch_sampler", "generator", "in_order")
@@ -160,11 +161,12 @@ class _Layout(DistributedSampler[int]):
         epoch = self.epoch if self.chosen is None else self.chosen
         shuffle = self.shuffle and not isinstance(self.dataset, Mixture)
         positions = (position for batch in range(self.batches) for position in self.share(batch))
-        return (_index(position, self.samples, shuffle, self.seed, epoch) for position in positions)
+        return _indices(positions, self.samples, shuffle, self.seed, epoch)
 
 
-def _index(position: int, length: int, shuffle: bool, seed: int, epoch: int) -> int:
-    return permuted(position, length, derive("order", seed, epoch)) if shuffle else position
+def _indices(positions: Iterable[int], length: int, shuffle: bool, seed: int, epoch: int) -> Iterator[int]:
+    key = derive("order", seed, epoch)
+    return (permuted(position, length, key) if shuffle else position for position in positions)
 
 
 class _Latest:
@@ -186,8 +188,8 @@ class _Reader(torch.utils.data.Dataset[Any]):
 
     def __getitem__(self, share: _Share) -> Any:
         # Find all samples first: between reads, this arithmetic would run on cold caches.
-        picks = [self._pick(position, share) for position in share.positions]
-        with randomness.preserved():
+        picks = self._picks(share)
+        with randomness.preserved() if get_worker_info() is None else contextlib.nullcontext():
             samples = []
             for dataset, index, key in picks:
                 randomness.seed_cpu_streams(key)
@@ -195,8 +197,10 @@ class _Reader(torch.utils.data.Dataset[Any]):
             randomness.seed_cpu_streams(derive("collate", picks[0][2]))
             return self.collate(samples)
 
-    def _pick(self, position: int, share: _Share) -> tuple[Any, int, int]:
+    def _picks(self, share: _Share) -> list[tuple[Any, int, int]]:
+        """Each sample's dataset and index, and the key of its randomness."""
         if isinstance(self.dataset, Mixture):
-            return self.dataset._pick(position, self.seed, share.earlier)
-        index = _index(position, self.length, self.shuffle, self.seed, share.epoch)
-        return self.dataset, index, derive("sample", self.seed, share.epoch, position)
+            return [self.dataset._pick(position, self.seed, share.earlier) for position in share.positions]
+        indices = _indices(share.positions, self.length, self.shuffle, self.seed, share.epoch)
+        key = derive("sample", self.seed, share.epoch)
+        return [(self.dataset, index, mix(place, key)) for place, index in zip(share.positions, indices, strict=True)]

@@ -32,14 +32,15 @@ def permuted(position: int, length: int, key: int) -> int:
     while True:
         row, column = divmod(position, columns)
         for salt in range(key, key + 2 * _ROUNDS, 2):
-            row = (row + _mix(column, salt)) % rows
-            column = (column + _mix(row, salt + 1)) % columns
+            row = (row + mix(column, salt)) % rows
+            column = (column + mix(row, salt + 1)) % columns
         position = row * columns + column
         if position < length:
             return position
 
 
-def _mix(value: int, salt: int) -> int:
+def mix(value: int, salt: int) -> int:
+    """A 64-bit key for ``value`` under the key ``salt``. It is the quick form of ``derive``."""
     return xxhash.xxh3_64_intdigest(value.to_bytes(8, "little"), salt & _MASK)
 
 

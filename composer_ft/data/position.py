@@ -28,6 +28,10 @@ from composer_ft.notices import warn
 
 _CHANGES_THAT_MOVE_THE_DATA = {"batch_size", "data", "seed", "workers", "world_size"}
 _CHANGES_THAT_VOID_THE_POSITION = {"data", "workers"}
+_NO_BATCH = (
+    "The training loader gave no batch in a whole epoch, so the fit would never end. Its dataset may be empty or "
+    "smaller than one batch with drop_last=True, or it may be an iterator that is used up."
+)
 
 
 def cursor_for(loader: Iterable[Any], tally: dict[str, int], taken: Counter[Any]) -> Cursor:
@@ -133,7 +137,9 @@ class DataPosition:
         # Composer sets this when a load_path has given the dataset a state.
         if state.dataset_resumption.pop("train", False) and isinstance(self.cursor, StreamingCursor):
             self.take_over(self.cursor.loader.dataset.state_dict(0, True))
-        if position and length is not None and position >= length:
+        if length == 0:
+            raise ValueError(_NO_BATCH)
+        if length is not None and position >= length:
             return iter(())
         if position and not self.cursor.knows_its_epoch:
             warn(
@@ -189,9 +195,6 @@ def _of_the_model(states: dict[str, Any]) -> dict[str, Any]:
 def _refusing_none(batches: Iterator[Any]) -> Iterator[Any]:
     first = list(islice(batches, 1))
     if not first:
-        raise ValueError(
-            "The training loader gave no batch in a whole epoch, so the fit would never end. Its dataset may be "
-            "empty or smaller than one batch with drop_last=True, or it may be an iterator that is used up."
-        )
+        raise ValueError(_NO_BATCH)
     yield first.pop()
     yield from batches

@@ -22,16 +22,18 @@ def global_state() -> dict[str, Any]:
 
 def set_global_state(state: Mapping[str, Any]) -> None:
     random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
+    kind, words, *rest = state["numpy"]
+    np.random.set_state((kind, words.tolist(), *rest))  # Ten times as fast as from an array.
     torch.set_rng_state(state["torch"])
     if "cuda" in state and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(state["cuda"])
 
 
 def seed_cpu_streams(seed: int) -> None:
+    """Seed from a 64-bit key. This runs for every sample."""
     random.seed(seed)
-    # The third word keeps NumPy's stream from being Python's, as the two seed the same generator the same way.
-    np.random.seed((seed & 0xFFFFFFFF, seed >> 32, 1))
+    # torch seeds the same generator in the same way, from the key's lower half.
+    np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed)
 
 
@@ -48,7 +50,7 @@ def preserved(held: Mapping[str, Held] | None = None) -> Iterator[None]:
 
 def draw_key() -> int:
     """A key for streams of the data's own, from the model's stream."""
-    return int(torch.randint(2**62, ()))
+    return int(torch.randint(2**63 - 1, ()))
 
 
 def with_own_streams(begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:

@@ -187,10 +187,11 @@ def test_a_rank_without_a_sample_in_the_last_batch_counts_for_nothing():
         trainer = parts.trainer(None, net=net, optimizer=torch.optim.SGD, eval_dataloader=evaluator)
         trainer.fit(train_dataloader=ResumableLoader(parts.Numbered(9), 4, shuffle=True), duration="2ep")
         counted = [int(trainer.state.timestamp.sample), int(trainer.state.timestamp.token)]
-        return counted, net.module[0].weight.detach(), trainer.state.eval_metric_values["CrossEntropy"]
+        counted.append(int(trainer.state.eval_timestamp.sample))
+        return counted, net.module[0].weight.detach(), trainer.state.eval_metric_values["MulticlassAccuracy"]
 
     alone = train()
     for counted, *values in on_ranks(3, train):
-        assert counted == alone[0] == [18, 126]
+        assert counted == alone[0] == [18, 126, 9]
         # Three ranks add in another order than one, so this is not a claim of equal bits.
         torch.testing.assert_close(values, list(alone[1:]))
