@@ -11,12 +11,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from composer_ft import _composer
-from composer_ft.data import randomness
+from composer_ft.data import libraries, randomness
 from composer_ft.data.cursor import Cursor, read_and_drop
 from composer_ft.data.identity import length_of
-from composer_ft.data.libraries import holds_a_lossy_stream
 from composer_ft.data.order import derive
 from composer_ft.data.workers import WorkerSeeds
+from composer_ft.equality import first_difference
 
 
 class SeededCursor(Cursor):
@@ -90,18 +90,22 @@ class DelegateCursor(SeededCursor):
         """The state from which to begin an epoch."""
         self._latest: Any = None
         self._is_live = False
-        """Whether the loader is ahead of ``_latest``."""
+        """Whether the loader has been read since ``_latest``."""
+        self._is_at_edge = False
+        """Whether ``_latest`` is from an epoch's end."""
+        self._as_left: Any = None
+        """What the idle loader last gave as its state, to notice edits such as a call of ``set_epoch``."""
         self._turns = list(range(self._workers))
         self._handed_out = 0
 
     def doubts(self) -> list[str]:
         doubts = []
-        if holds_a_lossy_stream(self.loader):
+        if libraries.holds_a_lossy_stream(self.loader):
             doubts.append(
                 "the state_dict of this Hugging Face stream can lose rows, such as those in a shuffle buffer: give "
                 "the stream straight to a DataLoader, which is then read again"
             )
-        if self._workers and getattr(self.loader, "snapshot_every_n_steps", 1) != 1:
+        if self._workers and getattr(self._stateful, "snapshot_every_n_steps", 1) != 1:
             doubts.append("random augmentation in the workers will differ: set snapshot_every_n_steps=1")
         return doubts
 
@@ -109,13 +113,18 @@ class DelegateCursor(SeededCursor):
         self._catch_up()
         turns = self._turns if self._seeds is None else self._seeds.turns_after(self._handed_out)
         states = {"unread": self._unread, "epoch_start": self._epoch_start, "latest": self._latest}
-        return {**states, "key": self._key, "turns": turns}
+        return {**states, "is_at_edge": self._is_at_edge, "key": self._key, "turns": turns}
 
     def load_state_dict(self, state: dict[str, Any], verify: bool) -> None:
         self._unread, self._epoch_start, self._latest = state["unread"], state["epoch_start"], state["latest"]
         self._key, self._turns, self._is_live, self._seeds = state["key"], state["turns"], False, None
+        self._is_at_edge = state["is_at_edge"]
+        if self._latest is not None and self._can_be_asked_when_idle:
+            self._give_state(self._latest)
+            self._as_left = self._take_state()
 
     def open(self, epoch: int, position: int, length: int | None) -> Iterator[Any]:
+        self._catch_up()
         self._turns = self._turns if position else list(range(self._workers))
         self._handed_out = 0
         return self._seeded(position, length, self._turns)
@@ -130,7 +139,7 @@ class DelegateCursor(SeededCursor):
             super().close()
         batches = self._resume(position) if position else self._begin()
         for index, batch in enumerate(batches, start=position + 1):
-            self._handed_out, self._is_live = self._handed_out + 1, True
+            self._handed_out, self._is_live, self._is_at_edge = self._handed_out + 1, True, False
             if index == length:
                 self._end_epoch(batches, is_whole=length == length_of(self.loader))
             yield batch
@@ -140,7 +149,7 @@ class DelegateCursor(SeededCursor):
         """After a state from an epoch's end, some loaders yield nothing once, and some until they get another."""
         for state in (self._epoch_start, None, self._unread):
             if state is not None:
-                self._stateful.load_state_dict(copy.deepcopy(state))
+                self._give_state(state)
             batches = iter(self._stateful)
             for first in islice(batches, 1):
                 yield first
@@ -152,7 +161,7 @@ class DelegateCursor(SeededCursor):
             batches = self._begin()
             sum(1 for _ in read_and_drop(batches, position))
             return batches
-        self._stateful.load_state_dict(copy.deepcopy(self._latest))
+        self._give_state(self._latest)
         return iter(self._stateful)
 
     def _end_epoch(self, batches: Iterator[Any], is_whole: bool) -> None:
@@ -162,11 +171,26 @@ class DelegateCursor(SeededCursor):
         if is_whole and sum(1 for _ in islice(batches, self._workers + 1)) <= self._workers:
             state = self._take_state()
         self._epoch_start = self._latest = state
-        self._is_live = False
+        self._is_live, self._is_at_edge = False, True
+        self._as_left = self._take_state() if self._can_be_asked_when_idle else None
+
+    @property
+    def _can_be_asked_when_idle(self) -> bool:
+        """Asked for its state, a library's loader may start workers and a new epoch."""
+        return not isinstance(self._stateful, DataLoader)
 
     def _catch_up(self) -> None:
-        if self._is_live:
-            self._latest, self._is_live = self._take_state(), False
+        if not self._is_live and (self._as_left is None or not self._can_be_asked_when_idle):
+            return
+        state = self._take_state()
+        if self._is_live or first_difference(state, self._as_left) is not None:
+            self._latest = state
+            self._epoch_start = state if self._is_at_edge else self._epoch_start
+        self._is_live, self._as_left = False, state
+
+    def _give_state(self, state: Any) -> None:
+        libraries.prepare_for_state(self._stateful, state)
+        self._stateful.load_state_dict(copy.deepcopy(state))
 
     def _take_state(self) -> Any:
         with randomness.preserved():

@@ -12,7 +12,7 @@ from typing import Any, TypeGuard
 import composer
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from composer_ft.first_sight import at_first_sight
 
@@ -48,7 +48,26 @@ class Attributes:
         return {name: value for name, value in self._values.items() if self._is_followed(name, value)}
 
 
-Held = Generator | Attributes
+class Epoch:
+    """The epoch that a library's stream keeps behind a property. Its ``state_dict`` does not bring that back."""
+
+    def __init__(self, stream: Any, name: str) -> None:
+        self._stream, self._name = weakref.ref(stream), name
+
+    def get_state(self) -> int | None:
+        return getattr(self._stream(), self._name, None)
+
+    def set_state(self, epoch: int | None) -> None:
+        stream = self._stream()
+        if stream is None or epoch in (None, self.get_state()):
+            return
+        if hasattr(stream, "set_epoch"):
+            stream.set_epoch(epoch)
+        else:
+            setattr(stream, self._name, epoch)
+
+
+Held = Generator | Attributes | Epoch
 
 
 def states_of(held: Mapping[str, Held]) -> dict[str, Any]:
@@ -91,6 +110,8 @@ def held_by_loader(loader: Any) -> dict[str, Held]:
         if _is_generator(part):
             # The key names the type, so that a state never meets a generator of another kind.
             held[f"{path}:{type(part).__name__}"] = part
+        elif isinstance(part, IterableDataset) and (name := _epoch_property(part)):
+            held[path] = _epoch(part, name=name)
         elif not _is_users_object(part):
             continue
         elif any(part is sampler for sampler in samplers) and not isinstance(part, DistributedSampler):
@@ -145,10 +166,22 @@ def _attributes(owner: Any, is_followed: Callable[[str, Any], bool]) -> Attribut
     return Attributes(owner, is_followed)
 
 
+@at_first_sight
+def _epoch(stream: Any, name: str) -> Epoch:
+    return Epoch(stream, name)
+
+
+def _epoch_property(stream: Any) -> str | None:
+    if isinstance(getattr(type(stream), "epoch", None), property) and hasattr(stream, "set_epoch"):
+        return "epoch"
+    return "next_epoch" if getattr(getattr(type(stream), "next_epoch", None), "fset", None) else None
+
+
 def _is_users_object(part: Any) -> bool:
     """Whether it has attributes that nobody else looks after."""
     has_attributes = hasattr(part, "__weakref__") and hasattr(part, "__dict__")
-    return has_attributes and not hasattr(type(part), "state_dict") and not _is_torchs(part)
+    has_own_state = hasattr(type(part), "state_dict") and not isinstance(part, DataLoader)
+    return has_attributes and not has_own_state and not _is_torchs(part)
 
 
 def _is_torchs(part: Any) -> bool:

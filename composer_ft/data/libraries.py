@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from torch.utils.data import DistributedSampler, SequentialSampler
 
 from composer_ft.changes import BITS, FINGERPRINT, Setup
 from composer_ft.data.fingerprint import fingerprint_of_rows, spread_indices
@@ -40,6 +41,33 @@ def is_hugging_face_stream(value: Any) -> bool:
 
 def is_torchdata_loader(value: Any) -> bool:
     return _is_a(value, "torchdata.stateful_dataloader", "StatefulDataLoader")
+
+
+def has_lossy_state(loader: Any) -> bool:
+    """Whether a library's loader has a ``state_dict`` that does not bring its order back."""
+    if _is_a(loader, "litdata", "StreamingDataLoader"):
+        return not _is_a(loader.dataset, "litdata", "StreamingDataset")
+    if not is_torchdata_loader(loader):
+        return False
+    sampler = loader.sampler if loader.batch_size or loader.batch_sampler is None else loader.batch_sampler
+    is_its_own = _is_a(sampler, "torchdata.stateful_dataloader.sampler", "RandomSampler")
+    return not (
+        is_its_own or hasattr(sampler, "state_dict") or type(sampler) in (SequentialSampler, DistributedSampler)
+    )
+
+
+def starts_each_epoch_afresh(loader: Any) -> bool:
+    """Whether a dataset that has a ``state_dict`` is known to need only its epoch's number to be read again."""
+    dataset = getattr(loader, "dataset", loader)
+    is_combined = _is_a(dataset, "litdata", "CombinedStreamingDataset")
+    return is_hugging_face_stream(dataset) or (is_combined and _is_a(loader, "litdata", "StreamingDataLoader"))
+
+
+def prepare_for_state(loader: Any, state: Any) -> None:
+    """LitData tells only its workers the epoch of a loaded state, so the next state would name the wrong one."""
+    if _is_a(loader, "litdata", "StreamingDataLoader"):
+        loader.dataset.reset_state_dict()
+        loader.dataset.set_epoch(state["current_epoch"])
 
 
 def holds_a_lossy_stream(loader: Any) -> bool:

@@ -95,7 +95,7 @@ class ResumableLoader(DataLoader[Any]):
         layout, first = self._layout, self._starts_at
         epoch = layout.epoch + (first is None) if layout.chosen is None else layout.chosen
         first = first if first is not None and epoch == layout.epoch else 0
-        origin = epoch * layout.samples if isinstance(self.dataset, Mixture) else 0
+        origin = epoch * layout.start_of(len(self)) if isinstance(self.dataset, Mixture) else 0
         earlier = [0] * len(self.dataset.report()) if isinstance(self.dataset, Mixture) else []
         return self._read(epoch, first, origin, earlier)
 

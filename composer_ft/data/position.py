@@ -39,13 +39,18 @@ def cursor_for(loader: Iterable[Any], tally: dict[str, int], taken: Counter[Any]
     dataset = dataset_of(loader)
     if isinstance(loader, ResumableLoader):
         return MixtureCursor(loader, tally) if isinstance(dataset, Mixture) else SeekCursor(loader)
+    if isinstance(dataset, Mixture):
+        raise ValueError("A Mixture needs a ResumableLoader. Any other loader would repeat its first epoch for ever.")
     if isinstance(loader, DataLoader) and libraries.is_mosaic_stream(dataset):
         return StreamingCursor(loader)
     is_stream = isinstance(loader, DataLoader) and isinstance(dataset, IterableDataset)
     if libraries.is_hugging_face_stream(dataset) and libraries.holds_a_lossy_stream(dataset):
         return ReplayCursor(loader)
-    if libraries.is_torchdata_loader(loader) and is_stream and not _is_stateful(dataset):
-        return ReplayCursor(loader)  # It would read the stream again too, but not with the same randomness.
+    if isinstance(loader, DataLoader) and libraries.is_torchdata_loader(loader) and is_stream:
+        # Its own state forgets that a worker has run out, and the place of one that is idle between two resumes.
+        return DelegateCursor(loader, StatefulStream(loader)) if _is_stateful(dataset) else ReplayCursor(loader)
+    if libraries.has_lossy_state(loader):
+        return ReplayCursor(loader)
     if _is_stateful(loader):
         return DelegateCursor(loader, loader)
     if is_plain(loader):
@@ -137,7 +142,7 @@ class DataPosition:
         # Composer sets this when a load_path has given the dataset a state.
         if state.dataset_resumption.pop("train", False) and isinstance(self.cursor, StreamingCursor):
             self.take_over(self.cursor.loader.dataset.state_dict(0, True))
-        if length == 0:
+        if length == 0 and not position:
             raise ValueError(_NO_BATCH)
         if length is not None and position >= length:
             return iter(())

@@ -14,7 +14,7 @@ from composer_ft.data import held, randomness
 from composer_ft.data.cursor import Cursor, EpochDiffers, read_and_drop
 from composer_ft.data.fingerprint import fingerprint
 from composer_ft.data.identity import dataset_of, sampler_of
-from composer_ft.data.libraries import is_hugging_face_stream
+from composer_ft.data.libraries import starts_each_epoch_afresh
 
 _SAMPLERS_THAT_DRAW_ONCE = (
     torch_data.SequentialSampler,
@@ -58,7 +58,7 @@ class ReplayCursor(Cursor):
             f"the state_dict of {type(part).__name__} is not saved in this loader: use the loader that its library "
             "provides, or torchdata's StatefulDataLoader"
             for part in parts
-            if hasattr(part, "state_dict") and not is_hugging_face_stream(part)
+            if hasattr(part, "state_dict") and not starts_each_epoch_afresh(loader)
         ]
         return doubts
 

@@ -9,7 +9,14 @@ import numpy as np
 import streaming
 import torch
 from litdata.streaming import Cache
-from torch.utils.data import DataLoader, IterableDataset, Sampler, default_collate, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    Sampler,
+    WeightedRandomSampler,
+    default_collate,
+    get_worker_info,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from composer_ft.data import Mixture, ResumableLoader
@@ -159,6 +166,17 @@ def lit(folder, workers=0, seed=1):
     return litdata.StreamingDataLoader(dataset, batch_size=4, num_workers=workers, collate_fn=collate_rows)
 
 
+def lit_combined(files, workers):
+    both = [litdata.StreamingDataset(str(files / name), shuffle=True) for name in ("few", "more")]
+    dataset = litdata.CombinedStreamingDataset(both, seed=1)
+    return litdata.StreamingDataLoader(dataset, batch_size=4, num_workers=workers, collate_fn=collate_rows)
+
+
+def weighted(files, workers):
+    sampler = WeightedRandomSampler(range(1, SAMPLES + 1), SAMPLES, replacement=False)
+    return StatefulDataLoader(numbered(), 4, sampler=sampler, num_workers=workers)
+
+
 def table(numbers=range(SAMPLES)):
     return datasets.Dataset.from_dict({"id": list(numbers)})
 
@@ -227,6 +245,8 @@ SOURCES = {
     "loader with state_dict": (lambda files, workers: LoadsOnce(), "delegate", None),
     "StreamingDataset": (lambda files, workers: mosaic(files / "shards", workers), "delegate", "delegate"),
     "LitData": (lambda files, workers: lit(files / "chunks", workers), "delegate", "delegate"),
+    "LitData, combined": (lit_combined, "replay", "replay"),
+    "torchdata, weighted": (weighted, "replay", "replay"),
     "torchdata, map": (torchdata(numbered, shuffle=True), "delegate", "delegate"),
     "torchdata, stream": (torchdata(ResetsItself), "delegate", "delegate"),
     "torchdata, datasets stream": (torchdata(hub_stream, collate_fn=collate_rows), "delegate", "delegate"),

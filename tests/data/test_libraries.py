@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 from itertools import islice
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import datasets
 import pytest
 import streaming
 import torch
+from composer.core import Callback
 from composer.utils import dist
 from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader, IterableDataset
@@ -34,7 +36,9 @@ def own_order(loader, epochs):
     return [parts.ids_in(batch) for _ in range(epochs) for batch in loader]
 
 
-@pytest.mark.parametrize("name", ["StreamingDataset", "LitData", "torchdata, map", "stream with state_dict"])
+@pytest.mark.parametrize(
+    "name", ["StreamingDataset", "LitData", "LitData, combined", "torchdata, map", "stream with state_dict"]
+)
 def test_a_resumed_loader_gives_the_order_that_it_gives_by_itself(folder, files, name):
     def build():
         torch.manual_seed(0)
@@ -203,3 +207,73 @@ def test_the_streaming_librarys_own_loader_resumes_too(tmp_path, files):
         parts.trainer(folder, probe).fit(train_dataloader=loader, duration="2ep")
 
     KillTest(script, tmp_path).check(Kill("batch_end", 3), Kill("batch_end", 7))
+
+
+class ByEpoch(IterableDataset):
+    def __init__(self):
+        self.epoch = self.place = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        numbers = random.Random(self.epoch).sample(range(8), 8)
+        while self.place < 8:
+            self.place += 1
+            yield {"id": numbers[self.place - 1]}
+        self.place = 0
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("when", ["epoch_start", "epoch_end", "between fits"])
+@pytest.mark.parametrize(
+    "build",
+    [
+        ByEpoch,
+        lambda: sources.table(range(8)).to_iterable_dataset(num_shards=4),
+        lambda: sources.table(range(8)).to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=3),
+    ],
+    ids=["own", "datasets", "datasets, shuffled"],
+)
+def test_a_stream_follows_set_epoch_with_and_without_kills(tmp_path, build, when):
+    def script(folder, probe):
+        loader, log = DataLoader(build(), 4, collate_fn=collate_rows), Log()
+
+        class SetsEpoch(Callback):
+            def run_event(self, event, state, logger):
+                if event.value == when:
+                    loader.dataset.set_epoch(int(state.timestamp.epoch))
+
+        trainer = parts.trainer(folder, probe, log, SetsEpoch(), save_interval=lambda state, event: True)
+        if when == "between fits":
+            for epoch in range(3):
+                loader.dataset.set_epoch(epoch)
+                trainer.fit(train_dataloader=loader, train_subset_num_batches=2, duration="1ep")
+        else:
+            trainer.fit(train_dataloader=loader, duration="6ba")
+        if len(log.steps) == 6:
+            bare, expected = DataLoader(build(), 4, collate_fn=collate_rows), []
+            for epoch in range(3):
+                bare.dataset.set_epoch(epoch)
+                expected += own_order(bare, 1)
+            assert log.batches == expected
+
+    test = KillTest(script, tmp_path)
+    test.check(*[Kill("batch_start", 2)] * 5)
+    test.check(Kill("epoch_start", 3))
+
+
+@pytest.mark.parametrize("name", ["StreamingDataset", "LitData"])
+def test_a_shuffled_evaluation_stream_goes_on_with_its_own_epochs(tmp_path, files, name):
+    def script(folder, probe):
+        evaluation = {"eval_dataloader": sources.SOURCES[name][0](files, 0), "eval_subset_num_batches": 1}
+        trainer = parts.trainer(folder, probe, eval_interval="2ba", **evaluation)
+        trainer.fit(train_dataloader=parts.loader(), duration="6ba")
+        return trainer.state.eval_metric_values
+
+    KillTest(script, tmp_path).check(Kill("batch_end", 5))

@@ -1,6 +1,7 @@
 from collections import Counter
 
 import pytest
+from torch.utils.data import DataLoader
 
 from composer_ft import SetupChangedError
 from composer_ft.data import Mixture, ResumableLoader
@@ -99,3 +100,15 @@ def test_allowed_weights_take_effect_and_repeat_no_sample(folder):
 def test_bad_arguments_are_named(sources, options, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         Mixture(sources, **options)
+
+
+def test_a_dropped_last_batch_loses_no_sample_of_the_stream_in_any_loop():
+    log, loader = Log(), ResumableLoader(mix(length=10), 4, drop_last=True)
+    parts.trainer(None, log).fit(train_dataloader=ResumableLoader(mix(length=10), 4, drop_last=True), duration="3ep")
+    own = [number for _ in range(3) for batch in loader for number in parts.ids_in(batch)]
+    assert log.samples == own == stream(mix())[:24]
+
+
+def test_another_loader_is_refused():
+    with pytest.raises(ValueError, match="needs a ResumableLoader"):
+        parts.trainer(None).fit(train_dataloader=DataLoader(mix(), 4), duration="1ep")
