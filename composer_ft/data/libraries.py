@@ -64,8 +64,11 @@ def starts_each_epoch_afresh(loader: Any) -> bool:
 
 
 def prepare_for_state(loader: Any, state: Any) -> None:
-    """LitData tells only its workers the epoch of a loaded state, so the next state would name the wrong one."""
+    """Mend what LitData's ``load_state_dict`` leaves from before."""
     if _is_a(loader, "litdata", "StreamingDataLoader"):
+        # Still set if a resumed epoch was not read to its end. It would then go on with that epoch's indices.
+        loader.restore = False
+        # Only workers learn the epoch from a loaded state, so the next state would name the wrong one.
         loader.dataset.reset_state_dict()
         loader.dataset.set_epoch(state["current_epoch"])
 

@@ -67,3 +67,8 @@ def test_killed_on_either_side_of_an_epochs_end(tmp_path, files, name, workers, 
 def test_killed_once_after_each_save(tmp_path, files, name, workers, tier):
     test = KillTest(script_for(name, workers, files, tier), tmp_path)
     assert test.sweep(after_each_save(test)) >= 19
+
+
+@pytest.mark.parametrize("name", [name for name, (_, tier, _) in SOURCES.items() if tier == "delegate"])
+def test_a_loader_that_was_resumed_in_mid_epoch_comes_back_in_the_same_process(tmp_path, files, name):
+    KillTest(script_for(name, 0, files, "delegate"), tmp_path).check(Kill("batch_start", 14))
