@@ -10,6 +10,7 @@ from composer_ft.callbacks import FitTracker
 from composer_ft.checkpoint import hooks, optimizer, payload
 from composer_ft.checkpoint.payload import Snapshot
 from composer_ft.data.position import DataPosition
+from composer_ft.data.seek import SeekCursor
 from composer_ft.decision import Action, Decision
 from composer_ft.notices import warn
 
@@ -75,7 +76,9 @@ class Restore:
             if snapshot.resume:
                 optimizer.restore_wrapped(state, snapshot.resume["wrapped"])
         payload.restore_loop_state(state, snapshot)
-        if position := snapshot.of_this_rank.get("data"):
+        shared = snapshot.resume.get("ranks", [{}])[0] if isinstance(data.cursor, SeekCursor) else {}
+        # After a change of world size, only a position that all ranks share still means something.
+        if position := (snapshot.of_this_rank or shared).get("data"):
             data.load_state_dict(position, changed)
         else:
             data.take_over(snapshot.state.get("dataset_state", {}).get("train"))

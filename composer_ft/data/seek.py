@@ -70,6 +70,10 @@ class MixtureCursor(SeekCursor):
         self._origin = self._drawn = 0
         """Where in the stream the epoch began, and where it stands."""
 
+    @property
+    def knows_its_epoch(self) -> bool:
+        return self._earlier is not None
+
     def state_dict(self) -> dict[str, Any]:
         self._update_counts()
         return {"earlier": self._earlier, "origin": self._origin, "drawn": self._drawn}

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import tempfile
 from itertools import islice
 from pathlib import Path
 
@@ -67,6 +68,8 @@ def test_streaming_datasets_in_a_row_keep_their_own_orders_when_killed_at_the_ed
 
 def test_the_shared_memory_of_a_killed_streaming_job_needs_no_cleaning(tmp_path, files):
     def script(folder, probe):
+        # As in a new container on the same host. With its old lock files, the library would pass the leftovers by.
+        tempfile.tempdir = tempfile.mkdtemp(dir=tmp_path)
         one_fit(
             folder, lambda: sources.mosaic(folder / "cache", remote=str(files / "shards")), Log(), callbacks=[probe]
         )

@@ -7,6 +7,7 @@ from composer_ft import SetupChangedError
 from composer_ft.data import Mixture, ResumableLoader
 from tests import parts
 from tests.parts import Log, crash
+from tests.ranks import on_ranks
 
 
 def mix(weights=(70, 30), first=0, **options):
@@ -112,3 +113,14 @@ def test_a_dropped_last_batch_loses_no_sample_of_the_stream_in_any_loop():
 def test_another_loader_is_refused():
     with pytest.raises(ValueError, match="needs a ResumableLoader"):
         parts.trainer(None).fit(train_dataloader=DataLoader(mix(), 4), duration="1ep")
+
+
+@pytest.mark.filterwarnings("ignore:.*(allowed changes|change the bits)")
+def test_a_mixture_saved_on_two_ranks_goes_on_with_the_same_samples_on_one(folder):
+    def script(log, **options):
+        loader = ResumableLoader(mix(length=10), 4)
+        parts.trainer(folder, log, **options).fit(train_dataloader=loader, duration="3ep")
+        return log.samples
+
+    on_ranks(2, lambda: crash(script, after=5).steps)
+    assert script(Log(), allow_changes=["world_size"]) == stream(mix())[14:30]
