@@ -129,7 +129,7 @@ class Run:
         finally:
             keeper.progress = Progress.of(state)
             self._restore = None
-            self.data.leave_fit()
+            self.data.cursor.close()
         record = keeper.finished(state)
         if self.folder is not None:
             record = replace(record, checkpoint=self.folder.next_number)

@@ -1,6 +1,7 @@
 """A tiny model and tiny data that use every source of randomness."""
 
 import random
+from itertools import pairwise
 
 import composer
 import numpy as np
@@ -127,3 +128,9 @@ def files_in(folder):
 def payloads(folder):
     """The checkpoints' payloads, oldest first."""
     return sorted(folder.glob("0*/*.pt"))
+
+
+def after_each_save(kill_test):
+    """The first moment after each run of file operations."""
+    pairs = pairwise(kill_test.points())
+    return [after for before, after in pairs if before.at == "file" and after.at not in ("file", "write")]

@@ -220,9 +220,7 @@ def as_script(scenario, folder, probe):
 )
 def test_resumes_exactly_from_every_checkpoint(tmp_path, scenario):
     test = KillTest(partial(as_script, scenario), tmp_path)
-    points = test.points()
-    after_saves = [after for before, after in zip(points, points[1:], strict=False) if before.at == "file" != after.at]  # noqa: RUF007
-    assert test.sweep(kill for kill in after_saves if kill.at != "write") >= 3
+    assert test.sweep(parts.after_each_save(test)) >= 3
 
 
 def test_a_drawn_seed_is_kept(tmp_path):

@@ -6,7 +6,10 @@ from itertools import islice
 from typing import Any, ClassVar
 
 from composer.utils import dist
+from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
+
+from composer_ft import _composer
 
 
 class EpochDiffers(Exception):
@@ -52,8 +55,10 @@ class Cursor(abc.ABC):
         All random streams are left as if the epoch had been read up to there.
         """
 
-    def close(self) -> None:  # noqa: B027
-        """The fit has ended. The state stays available."""
+    def close(self) -> None:
+        """Let go of the loader's iterator and workers. The state stays available."""
+        if isinstance(self.loader, DataLoader):
+            _composer.stop_workers(self.loader)
 
 
 def read_and_drop(batches: Iterator[Any], count: int) -> Iterator[Any]:

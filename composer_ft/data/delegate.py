@@ -32,10 +32,6 @@ class SeededCursor(Cursor):
     def knows_its_epoch(self) -> bool:
         return self._key is not None
 
-    def close(self) -> None:
-        if isinstance(self.loader, DataLoader):
-            _composer.stop_workers(self.loader)
-
     @abc.abstractmethod
     def _batches(self, position: int, length: int | None) -> Iterator[Any]:
         """A generator that positions the loader and reads from it."""

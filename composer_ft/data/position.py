@@ -9,7 +9,6 @@ from typing import Any
 from composer.core import State
 from torch.utils.data import DataLoader, IterableDataset
 
-from composer_ft import _composer
 from composer_ft.changes import option_for
 from composer_ft.clock import epoch_length, to_stamp, to_timestamp
 from composer_ft.data import held, libraries
@@ -157,11 +156,6 @@ class DataPosition:
             return self.open_epoch(state)
         batches = batches if length is None else islice(batches, length - position)
         return batches if position else _refusing_none(batches)
-
-    def leave_fit(self) -> None:
-        self.cursor.close()
-        if isinstance(self.cursor.loader, DataLoader):
-            _composer.stop_workers(self.cursor.loader)
 
     @staticmethod
     def _saved(cursor: Cursor) -> dict[str, Any]:

@@ -46,11 +46,6 @@ def script_for(name, workers, files, tier):
     return script
 
 
-def after_each_save(test):
-    points = test.points()
-    return [after for before, after in pairwise(points) if before.at == "file" and after.at not in ("file", "write")]
-
-
 @each_source
 def test_killed_at_every_step_of_one_run(tmp_path, files, name, workers, tier):
     KillTest(script_for(name, workers, files, tier), tmp_path).check(*[Kill("batch_start", 2)] * 16)
@@ -66,7 +61,7 @@ def test_killed_on_either_side_of_an_epochs_end(tmp_path, files, name, workers, 
 @each_source
 def test_killed_once_after_each_save(tmp_path, files, name, workers, tier):
     test = KillTest(script_for(name, workers, files, tier), tmp_path)
-    assert test.sweep(after_each_save(test)) >= 19
+    assert test.sweep(parts.after_each_save(test)) >= 19
 
 
 @pytest.mark.parametrize("name", [name for name, (_, tier, _) in SOURCES.items() if tier == "delegate"])
