@@ -6,7 +6,14 @@ Names that need Composer are imported on first use, because importing Composer t
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from composer_ft.errors import CheckpointError, ResumeError, ResumeWarning, SetupChangedError, StaleWeightsError
+from composer_ft.errors import (
+    CheckpointError,
+    Preempted,
+    ResumeError,
+    ResumeWarning,
+    SetupChangedError,
+    StaleWeightsError,
+)
 
 if TYPE_CHECKING:
     from composer_ft import callbacks, data, schedulers, testing
@@ -16,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointError",
     "FitTracker",
+    "Preempted",
     "ResumeError",
     "ResumeWarning",
     "SetupChangedError",

@@ -3,29 +3,42 @@
 import contextlib
 import functools
 import io
+import multiprocessing.util
 import pickle
+import signal
 import types
 import warnings
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from multiprocessing.process import BaseProcess
 from typing import Any
 from unittest import mock
 
 import composer
 import torch
+from composer.callbacks import CheckpointSaver
 from composer.core import Event, State, Time, Timestamp, TrainerMode
 from composer.loggers import Logger
 from composer.optim import scheduler as composer_schedulers
+from composer.trainer import trainer as composer_trainer
 from composer.trainer._scaler import ClosureGradScaler
 from composer.utils import checkpoint as composer_checkpoint
 from composer.utils import collect_env
 from torch import _weights_only_unpickler
 from torch.amp.grad_scaler import GradScaler
+from torch.distributed._shard import sharded_tensor
+from torch.distributed.checkpoint import default_planner as dcp_planner
+from torch.distributed.checkpoint import filesystem as dcp_files
+from torch.distributed.checkpoint import metadata as dcp_metadata
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
 convert_time = composer_schedulers._convert_time
+generate_run_name = composer_trainer._generate_run_name
+ShardedTensor = sharded_tensor.ShardedTensor
+_Hook = Callable[[composer.Trainer, Event], None]
 
 # Composer scans the package metadata for this constant at every save.
 collect_env.get_composer_commit_hash = functools.cache(collect_env.get_composer_commit_hash)
@@ -42,6 +55,14 @@ class SeamedTrainer(composer.Trainer):
         """Called in place of ``iter(state.dataloader)``."""
         raise NotImplementedError
 
+    def _loader_ended(self, training: bool) -> None:
+        """Called on all ranks once the loader has ended on any."""
+        raise NotImplementedError
+
+    def _before_evaluators(self, event: Event, due: list[bool]) -> None:
+        """Called after the hooks of ``event``, if any evaluator is ``due``."""
+        raise NotImplementedError
+
     def _train_loop(self) -> None:
         self._run_fit(super()._train_loop)
 
@@ -49,6 +70,13 @@ class SeamedTrainer(composer.Trainer):
         batches = self._open_loader(trainer_mode == TrainerMode.TRAIN)
         _StandIn(self.state, batches).step_in()
         yield from super()._iter_dataloader(trainer_mode)
+        self._loader_ended(trainer_mode == TrainerMode.TRAIN)
+
+    def _run_evaluators(self, event: Event) -> None:
+        due = [bool(evaluator.eval_interval(self.state, event)) for evaluator in self.state.evaluators]
+        if any(due):
+            self._before_evaluators(event, due)
+            run_evaluators(self, event, due)
 
     def _take_loaded_rng(self) -> list[dict[str, Any]] | None:
         """The RNG from ``load_path``. Composer would restore it mid-epoch only while it spins the loader."""
@@ -61,6 +89,23 @@ class SeamedTrainer(composer.Trainer):
 
     def _steps_schedulers_every_batch(self) -> bool:
         return self._scheduler_step_frequency == composer.TimeUnit.BATCH
+
+
+def run_evaluators(trainer: composer.Trainer, event: Event, due: list[bool]) -> None:
+    """Run those that are ``due``. Their intervals have a memory, and must not be asked a second time."""
+
+    def answer_once(evaluator: Any, answer: bool) -> None:
+        interval = evaluator._eval_interval
+
+        def is_due(state: State, event: Event) -> bool:
+            evaluator._eval_interval = interval
+            return answer
+
+        evaluator._eval_interval = is_due
+
+    for evaluator, answer in zip(trainer.state.evaluators, due, strict=True):
+        answer_once(evaluator, answer)
+    composer.Trainer._run_evaluators(trainer, event)
 
 
 class _StandIn:
@@ -78,16 +123,14 @@ class _StandIn:
 
 
 @contextlib.contextmanager
-def around_events(
-    trainer: composer.Trainer, before: Callable[[Event], None], after: Callable[[Event], None]
-) -> Iterator[None]:
+def around_events(trainer: composer.Trainer, before: _Hook, after: _Hook) -> Iterator[None]:
     """Run ``before`` and ``after`` around all hooks of each event."""
     run_event = trainer.engine.run_event
 
     def run(event: Event | str) -> Any:
-        before(Event(event))
+        before(trainer, Event(event))
         traces = run_event(event)
-        after(Event(event))
+        after(trainer, Event(event))
         return traces
 
     with mock.patch.object(trainer.engine, "run_event", run):
@@ -190,6 +233,99 @@ def stop_workers(loader: DataLoader) -> None:
     """Drop the iterator that a loader keeps, with its workers. Composer refuses a loader that has one."""
     getattr(loader._iterator, "_shutdown_workers", lambda: None)()
     loader._iterator = None
+
+
+_start_process = BaseProcess.start
+
+
+def shield_workers(signals: Callable[[], Collection[signal.Signals]]) -> None:
+    """From now on, start every loader's workers with ``signals()`` blocked.
+
+    Launchers and terminals signal a whole process group. A worker that died of it would make its parent raise at
+    once, even within the save. A mask is inherited, so unlike a handler it covers the worker's first instant.
+    """
+
+    def start(process: Any) -> None:
+        if getattr(getattr(process, "_target", None), "__name__", "") != "_worker_loop" or not signals():
+            return _start_process(process)
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, signals())
+        try:
+            _start_process(process)
+            process._popen.terminate = functools.partial(_kill_worker, weakref.ref(process._popen))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    BaseProcess.start = start  # type: ignore[method-assign, assignment]
+
+
+def _kill_worker(reference: Any) -> None:
+    if multiprocessing.util.is_exiting():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Or torch would report the death as an error.
+    reference().kill()
+
+
+def fix_buckets(ddp: Any) -> None:
+    """Have DDP average the parameters that are trainable now, in buckets that depend on nothing else.
+
+    By itself it uses one bucket for a process's first step and others from then on. On three or more ranks that
+    changes the order of the additions, and so the bits after each restart. Last to first is about the order in
+    which gradients come, so they are still sent while the backward pass runs.
+    """
+    ddp._remove_autograd_hooks()
+    parameters, are_sparse = ddp._build_params_for_reducer()
+    if not ddp.find_unused_parameters:  # With that, DDP keeps its first buckets.
+        parameters, are_sparse = parameters[::-1], are_sparse[::-1]
+    ddp._ddp_init_helper(parameters, are_sparse, ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph)
+    ddp.reducer._push_all_rebuilt_params()
+    ddp.reducer._rebuild_buckets()
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    for hook, hook_state in hooks:
+        ddp.register_comm_hook(hook_state, hook)
+
+
+def finds_unused_parameters(trainer: composer.Trainer) -> bool:
+    return bool(trainer._find_unused_parameters)
+
+
+def shared_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def save_with(saver: CheckpointSaver, state: State, logger: Logger) -> None:
+    saver._save_checkpoint(state, logger)
+
+
+def shard_place(file: str, start: int, length: int) -> Any:
+    return dcp_files._StorageInfo(file, start, length)
+
+
+def is_part_of_a_shard_index(module: str, name: str) -> bool:
+    if module == "torch":
+        return name == "Size" or isinstance(getattr(torch, name, None), torch.dtype)
+    if module == dcp_metadata.__name__:
+        found = vars(dcp_metadata).get(name)
+        return isinstance(found, type) and found.__module__ == module
+    return (module, name) in (
+        (dcp_files.__name__, "_StorageInfo"),
+        ("torch.serialization", "_get_layout"),
+        ("pathlib", "PosixPath"),
+        ("collections", "OrderedDict"),
+    )
+
+
+@contextlib.contextmanager
+def shards_read_by(load_index: Callable[[Any], Any], load_bytes: Callable[[Any], Any]) -> Iterator[None]:
+    """Make ``torch.distributed.checkpoint`` use these in place of its two unrestricted unpicklers."""
+
+    class Torch:
+        def __getattr__(self, name: str) -> Any:
+            return (lambda file, **options: load_bytes(file)) if name == "load" else getattr(torch, name)
+
+    with (
+        mock.patch.object(dcp_files, "pickle", types.SimpleNamespace(load=load_index)),
+        mock.patch.object(dcp_planner, "torch", Torch()),
+    ):
+        yield
 
 
 def replace_indices(batches: Any, replace: Callable[[Iterator[Any]], Iterator[Any]]) -> None:

@@ -1,6 +1,6 @@
 """Keep the ledger in step with a trainer's ``State``. ``FitTracker`` and ``Trainer`` both work through this."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from composer_ft import _composer, clock, rates
 from composer_ft.changes import Setup
 from composer_ft.clock import Reading, to_span, to_stamp, to_time, to_timestamp
 from composer_ft.counters import Span
-from composer_ft.data.identity import global_batch_size, is_same_pass
+from composer_ft.data.identity import global_batch_size, is_same_for_any_ranks, is_same_pass
 from composer_ft.decision import Action, Call, Decision, Rules, budget_spent, decide, settle_total
 from composer_ft.describe import describe_fit
 from composer_ft.errors import ResumeError
@@ -53,6 +53,8 @@ class Bookkeeper:
         """Whether the last finished fit was passed without loading its checkpoint."""
         self.expects_fits = True
         """Whether it is a surprise if the script ends before it has reached every record."""
+        self.on_close: Callable[[], None] = lambda: None
+        """Called when Composer closes the trainer, which it also does at exit."""
         self.call: Call | None = None
         self.progress: Progress | None = None
         self._last_step: Timestamp | None = None
@@ -104,6 +106,7 @@ class Bookkeeper:
             batch_size=global_batch_size(state.dataloader),
             setup=setup,
             groups=groups,
+            suits_any_world_size=self.driven_by_trainer and is_same_for_any_ranks(state.dataloader),
         )
         self.expects_fits = False  # After a refusal, unreached fits need no second message.
         decision = decide(self.ledger, self.position, self.call, self.rules)

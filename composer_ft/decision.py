@@ -33,6 +33,8 @@ class Call:
     """The global batch size, where the loader tells it."""
     setup: Setup
     groups: Groups
+    suits_any_world_size: bool = False
+    """Whether the loader gives the same global batches on any number of ranks."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,8 @@ def decide(ledger: Ledger, index: int, call: Call, rules: Rules) -> Decision:
     is_last = index == len(ledger.records) - 1
     can_go_on = not saved.finished or (is_last and not saved.stopped_early)
     differences = compare(saved.accepted_setup or saved.setup, call.setup)
-    bits = [change for change in differences if change.key == BITS]
-    changes = [change for change in differences if change.key != BITS]
+    bits = [change for change in differences if change.key in _only_bits(call)]
+    changes = [change for change in differences if change.key not in _only_bits(call)]
     _refuse_unless_allowed(saved, index, changes, can_go_on, rules)
 
     changed = {change.key for change in compare(saved.setup, call.setup)}
@@ -119,6 +121,10 @@ def settle_total(saved: Span | None, given: Span | None, rules: Rules) -> Span |
 
 def budget_spent(ledger: Ledger, record: FitRecord) -> bool:
     return ledger.total_duration is not None and record.on_run_clock(record.now).reached(ledger.total_duration)
+
+
+def _only_bits(call: Call) -> set[str]:
+    return {BITS, "world_size"} if call.suits_any_world_size else {BITS}
 
 
 def _begin(ledger: Ledger, index: int, call: Call) -> Decision:
@@ -172,7 +178,7 @@ def _go_on(
         now = replace(now, batch_in_epoch=now.sample_in_epoch // call.batch_size if call.batch_size else 0)
         now = replace(now, sample_in_epoch=now.batch_in_epoch * (call.batch_size or 0))
 
-    keeps_horizon = rules.keep_horizons and not changed - {BITS}
+    keeps_horizon = rules.keep_horizons and not changed - _only_bits(call)
     record = replace(
         saved,
         name=call.name,
@@ -224,7 +230,12 @@ def _refuse_unless_allowed(saved: FitRecord, index: int, changes: list[Change], 
     else:
         where = "the data's first sample" if keys & {"data", "workers"} else f"sample {saved.elapsed.sample:,}"
         cure = f"Restore the saved values, or {rules.cure(keys)} to go on from {where}."
-    if keys & {"name", "data", "duration"}:
+    if "world_size" in keys:
+        cure += (
+            "\nThis loader's batches depend on the number of ranks, so samples would be repeated or missed. "
+            "Those of composer_ft.data.ResumableLoader and of a StreamingDataset do not."
+        )
+    elif keys & {"name", "data", "duration"}:
         cure += "\nCalls meet the saved fits in order: a restart must not insert, remove, reorder or skip a fit()."
     raise SetupChangedError(
         f"Cannot resume {saved.title(index)} of {rules.run} at batch {saved.now.batch:,}: its set-up changed.\n"

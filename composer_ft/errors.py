@@ -1,4 +1,4 @@
-"""Every refusal, and the one warning category."""
+"""Every refusal, the one warning category, and the way out of a run that was asked to stop."""
 
 
 class ResumeError(RuntimeError):
@@ -19,3 +19,18 @@ class StaleWeightsError(ResumeError):
 
 class ResumeWarning(UserWarning):
     """The run goes on, but not exactly as asked, or not bit for bit."""
+
+
+class Preempted(SystemExit):
+    """The run has stopped with nothing lost: run the same command again. Uncaught, it exits with code 75.
+
+    Attributes:
+        reason: What asked for the stop, such as ``"SIGTERM"``.
+    """
+
+    EXIT_CODE = 75
+    """``EX_TEMPFAIL``."""
+
+    def __init__(self, reason: str = "a request") -> None:
+        super().__init__(reason)
+        self.code, self.reason = self.EXIT_CODE, reason

@@ -23,9 +23,9 @@ if _log.level == logging.NOTSET:
     _log.setLevel(logging.INFO)
 
 
-def say(message: str) -> None:
-    """Log a line once for the job, not once for each rank."""
-    if os.environ.get("RANK", "0") == "0":
+def say(message: str, any_rank: bool = False) -> None:
+    """Log a line once for the job. ``any_rank`` is for what rank 0 may not know."""
+    if any_rank or os.environ.get("RANK", "0") == "0":
         _log.info(message)
 
 

@@ -1,22 +1,24 @@
 """Put a snapshot back into a trainer, at the place in the script where it was taken."""
 
+from typing import Any
+
 from composer.core import Callback, State
 from composer.loggers import Logger, LoggerDestination, ProgressBarLogger
 from composer.utils import reproducibility
 
 from composer_ft import rates
 from composer_ft.bookkeeper import Bookkeeper, Progress, replaces_optimizer, restarts_schedule
-from composer_ft.callbacks import FitTracker
+from composer_ft.callbacks import FitTracker, Preemption
 from composer_ft.checkpoint import hooks, optimizer, payload
 from composer_ft.checkpoint.payload import Snapshot
+from composer_ft.data.identity import is_same_for_any_ranks
 from composer_ft.data.position import DataPosition
-from composer_ft.data.seek import SeekCursor
 from composer_ft.decision import Action, Decision
 from composer_ft.notices import warn
 
 
 def untracked_callbacks(state: State) -> list[Callback]:
-    return [callback for callback in state.callbacks if not isinstance(callback, FitTracker)]
+    return [callback for callback in state.callbacks if not isinstance(callback, FitTracker | Preemption)]
 
 
 class Restore:
@@ -32,6 +34,11 @@ class Restore:
         self._optimizer = snapshot.state["optimizers"].get(type(state.optimizers[0]).__qualname__)
         self._hooks: list[tuple[object, object]] = []
         self._progress: Progress | None = None
+
+    @property
+    def pending(self) -> dict[str, Any] | None:
+        """The evaluation that the checkpoint was taken before."""
+        return self._snapshot.resume.get("pending")
 
     def begin(self, keeper: Bookkeeper, source: str, strict: bool) -> None:
         state, snapshot, decision = self._state, self._snapshot, self._decision
@@ -76,18 +83,17 @@ class Restore:
             if snapshot.resume:
                 optimizer.restore_wrapped(state, snapshot.resume["wrapped"])
         payload.restore_loop_state(state, snapshot)
-        shared = snapshot.resume.get("ranks", [{}])[0] if isinstance(data.cursor, SeekCursor) else {}
+        shared = snapshot.resume.get("ranks", [{}])[0] if is_same_for_any_ranks(data.cursor.loader) else {}
         # After a change of world size, only a position that all ranks share still means something.
         if position := (snapshot.of_this_rank or shared).get("data"):
             data.load_state_dict(position, changed)
         else:
             data.take_over(snapshot.state.get("dataset_state", {}).get("train"))
-        payload.restore_rng(snapshot.payload.get("rng"))
-        if "seed" in changed:
+        if not payload.restore_rng(snapshot.payload.get("rng")) or "seed" in changed:
             reproducibility.seed_all((state.seed + int(state.timestamp.batch) * 2**16) % reproducibility.MAX_SEED)
 
     def restore_modes(self) -> None:
-        payload.restore_modes(self._state, self._snapshot)
+        payload.restore_modes(self._state, self._snapshot.resume.get("in_eval_mode", ()))
 
 
 def restore_for_inference(state: State, logger: Logger, snapshot: Snapshot, source: str, strict: bool) -> None:

@@ -1,15 +1,18 @@
 """Composer's ``Trainer``, made to survive a kill at any moment."""
 
+import contextlib
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from composer.core import Callback, Time
+import composer
+from composer.core import Callback, Event, Time
 from composer.utils import ensure_tuple
 from torch.optim import Optimizer
 
-from composer_ft import _composer, arguments
+from composer_ft import _composer, arguments, parallel, ranks
 from composer_ft.callbacks.fit_tracker import keeper_among
 from composer_ft.changes import Setup, allowed_keys
 from composer_ft.checkpoint import payload, safe_load, takeover
@@ -23,9 +26,12 @@ from composer_ft.errors import CheckpointError, ResumeError, StaleWeightsError
 from composer_ft.notices import warn
 from composer_ft.restore import restore_for_inference
 from composer_ft.run import Run
+from composer_ft.tenure import Tenure
 
 # A script builds its StreamingDataset before its trainer, so the import is the only moment early enough.
 remove_stale_segments()
+
+_DIST_TIMEOUT = inspect.signature(composer.Trainer).parameters["dist_timeout"].default
 
 
 class Trainer(_composer.SeamedTrainer):
@@ -45,6 +51,7 @@ class Trainer(_composer.SeamedTrainer):
         allow_changes: What may differ from the saved run, such as ``["duration", "lr"]``.
         keep_fit_ends: Keep and replay each fit's last checkpoint, so that the code between fits sees the right weights.
         trust_checkpoints: Load checkpoints without restriction, which can run code from them.
+        save_on_exception: After an error in the loader, the forward or the backward pass, save the last completed step.
         **stock: The other arguments of ``composer.Trainer``.
     """
 
@@ -57,6 +64,7 @@ class Trainer(_composer.SeamedTrainer):
         allow_changes: Iterable[str] | None = None,
         keep_fit_ends: bool = True,
         trust_checkpoints: bool = False,
+        save_on_exception: bool = False,
         callbacks: Callback | Sequence[Callback] | None = None,
         autoresume: bool = False,
         save_folder: str | os.PathLike[str] | None = None,
@@ -69,49 +77,54 @@ class Trainer(_composer.SeamedTrainer):
         **stock: Any,
     ) -> None:
         callbacks = arguments.with_tracker(ensure_tuple(callbacks), total_duration)
-        arguments.refuse_unsupported(save_folder, autoresume, callbacks, stock)
+        arguments.refuse_unsupported(save_folder, autoresume, save_on_exception, callbacks, stock)
         _note_spinning(spin_dataloaders)
         allowed, when = allowed_keys(allow_changes), WhenToSave(save_interval)
         keeper = keeper_among(callbacks)
         assert keeper is not None
         keeper.driven_by_trainer = True
-
-        options, folder, is_restart = None, None, False
-        if save_folder is not None:
-            names = str(save_folder), save_filename, save_latest_filename
-            options = SaveOptions(*names, save_num_checkpoints_to_keep, keep_fit_ends, trust_checkpoints)
-        if options is not None and autoresume:
-            folder = RunFolder(options, arguments.stable_run_name(stock.get("run_name")))
-            is_restart = folder.open()
-            if stock.get("seed") is None:
-                stock["seed"] = folder.seed()
-
-        self._construct(trust_checkpoints, is_restart, callbacks=callbacks, **stock)
-
-        if options is not None and folder is None:
-            folder = RunFolder(options, self.state.run_name)
-        run_name = "this run" if folder is None else folder.name
-        keeper.rules = Rules(allowed, True, self._begun_fits_keep_their_horizon, run_name)
-        self._run = Run(keeper, folder, when, strict=stock.get("load_strict_model_weights", True))
-        self._run.may_write = folder is None or autoresume or save_overwrite or not folder.holds_checkpoints()
         self._fit_name: str | None = None
         self._calls_before_fit = 0
         self._has_loaded_latest = False
-        loaded_rng = self._take_loaded_rng()
-        origin = None if stock.get("load_path") is None else str(stock["load_path"])
-        if folder is not None and is_restart:
-            folder.take_over(self.state.max_duration, keeper.given_total)
-            ledger = folder.ledger()
-            assert ledger is not None
-            when.requested = keeper.given_total not in (None, ledger.total_duration)
-            keeper.adopt(ledger, self.state)
-            if not folder.is_taken_over and origin not in (None, ledger.load_path):
-                warn(f"load_path {origin} only begins a new run. This one goes on from {folder.name}.")
-            _composer.mute_loggers(self, True)
-        else:
-            self._run.loaded_rng, keeper.ledger.load_path = loaded_rng, origin
+        ranks.join(stock.get("device"), stock.get("dist_timeout", _DIST_TIMEOUT))
+
+        tenure = None
+        if save_folder is not None:
+            names = str(save_folder), save_filename, save_latest_filename
+            options = SaveOptions(*names, save_num_checkpoints_to_keep, keep_fit_ends, trust_checkpoints)
+            stock["run_name"] = arguments.run_name(stock.get("run_name"), must_be_stable=autoresume)
+            callbacks, requests = arguments.with_preemption(callbacks)
+            tenure = Tenure(options, stock["run_name"], requests)
+            keeper.on_close = tenure.close
+        folder = None if tenure is None else tenure.folder
+        keeper.rules = Rules(allowed, True, self._begun_fits_keep_their_horizon, folder.name if folder else "this run")
+
+        with contextlib.nullcontext() if tenure is None else tenure.starting():
+            is_restart = folder is not None and autoresume and folder.open()
+            if folder is not None and stock.get("seed") is None:
+                stock["seed"] = folder.seed()
+            self._construct(trust_checkpoints, is_restart, callbacks=callbacks, **stock)
+            strict = stock.get("load_strict_model_weights", True)
+            self._run = Run(self.state, keeper, tenure, when, strict, save_on_exception)
+            self._run.may_write = folder is None or autoresume or save_overwrite or not folder.holds_checkpoints()
+            self._find_place(is_restart, None if stock.get("load_path") is None else str(stock["load_path"]))
         if folder is not None and self.logger.has_file_upload_destination():
             warn(f"Checkpoints are not uploaded through loggers. A restart needs {folder.name} itself.")
+
+    def _find_place(self, is_restart: bool, origin: str | None) -> None:
+        """Take up the folder's ledger, or begin a new one at the ``load_path`` given as ``origin``."""
+        run, keeper, folder, loaded_rng = self._run, self._run.keeper, self._run.folder, self._take_loaded_rng()
+        if folder is None or not is_restart:
+            run.loaded_rng, keeper.ledger.load_path = loaded_rng, origin
+            return
+        folder.take_over(self.state.max_duration, keeper.given_total)
+        ledger = folder.ledger()
+        assert ledger is not None
+        run.when.owed = keeper.given_total not in (None, ledger.total_duration)
+        keeper.adopt(ledger, self.state)
+        if not folder.is_taken_over and origin not in (None, ledger.load_path):
+            warn(f"load_path {origin} only begins a new run. This one goes on from {folder.name}.")
+        _composer.mute_loggers(self, True)
 
     def _construct(self, trusted: bool, is_restart: bool, **stock: Any) -> None:
         """Run Composer's constructor, with no checkpoints of its own and a restricted ``load_path``."""
@@ -126,7 +139,7 @@ class Trainer(_composer.SeamedTrainer):
             loaded.append(safe_load.load_foreign(path, trusted))
             return loaded[0]
 
-        with _composer.load_path_read_by(read):
+        with _composer.load_path_read_by(read), safe_load.restricted_shards(source is not None and not trusted):
             super().__init__(spin_dataloaders=False, **stock)
         if loaded and stock.get("load_strict_model_weights", True) and not stock.get("load_ignore_keys"):
             payload.check_model(self.state, loaded[0]["state"]["model"], str(source), strict=True)
@@ -186,12 +199,14 @@ class Trainer(_composer.SeamedTrainer):
         """Load the newest good checkpoint now, for scripts that only evaluate or export."""
         run = self._run
         # A folder of its own, as reading the newest checkpoint must not change what this run goes on from.
-        folder = None if run.folder is None else RunFolder(run.folder.options, self.state.run_name)
+        folder = None if run.folder is None else RunFolder(run.folder.options, self.state.run_name, run.team)
         if folder is None or not folder.open():
             raise CheckpointError(
                 f"There is no checkpoint in {folder.name if folder else 'a run without save_folder'}."
             )
-        snapshot = folder.load_newest()
+        assert run.tenure is not None
+        run.tenure.only_reads()
+        snapshot = folder.load_newest(self.state)
         restore_for_inference(self.state, self.logger, snapshot, f"the newest checkpoint in {folder.name}", run.strict)
         self.state.timestamp = to_timestamp(takeover.stamp_of(snapshot))
         self._has_loaded_latest = True
@@ -202,11 +217,14 @@ class Trainer(_composer.SeamedTrainer):
         """As in Composer, but never on weights that a restart has not loaded yet."""
         self._require_weights("eval")
         super().eval(*args, **kwargs)
+        parallel.reshard(self.state)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """As in Composer, but never on weights that a restart has not loaded yet."""
         self._require_weights("predict")
-        return super().predict(*args, **kwargs)
+        outputs = super().predict(*args, **kwargs)
+        parallel.reshard(self.state)
+        return outputs
 
     def export_for_inference(self, *args: Any, **kwargs: Any) -> None:
         """As in Composer, but never on weights that a restart has not loaded yet."""
@@ -239,10 +257,17 @@ class Trainer(_composer.SeamedTrainer):
 
     def _open_loader(self, training: bool) -> Iterator[Any]:
         if training:
-            return self._run.data.open_epoch(self.state)
+            return self._run.open_epoch(self.state)
         assert self.state.dataloader is not None
         start_persistent_workers(self.state.dataloader)
         return iter(self.state.dataloader)
+
+    def _loader_ended(self, training: bool) -> None:
+        if training:
+            self._run.epoch_has_ended()
+
+    def _before_evaluators(self, event: Event, due: list[bool]) -> None:
+        self._run.before_evaluators(self.state, event, due)
 
     def _replace_optimizer(self, optimizers: Optimizer | Sequence[Optimizer], stock: dict[str, Any]) -> None:
         state, given = self.state, ensure_tuple(optimizers)

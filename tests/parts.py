@@ -1,5 +1,7 @@
 """A tiny model and tiny data that use every source of randomness."""
 
+import datetime
+import os
 import random
 from itertools import pairwise
 
@@ -8,7 +10,9 @@ import numpy as np
 import torch
 from composer.core import Callback
 from composer.models import ComposerClassifier
+from composer.utils.parallelism import FSDP2Config
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, Dataset
 
 import composer_ft
@@ -17,6 +21,7 @@ from composer_ft.equality import first_difference
 
 FEATURES, CLASSES = 4, 3
 BOTH = ("ours", "stock")
+A_MOMENT = datetime.timedelta(seconds=0.3)
 
 
 class Noise(nn.Module):
@@ -24,9 +29,9 @@ class Noise(nn.Module):
         return inputs + 0.01 * (random.random() + np.random.rand()) if self.training else inputs
 
 
-def model(seed=0, hidden=5):
+def model(seed=0, hidden=5, norm=nn.LayerNorm):
     torch.manual_seed(seed)
-    layers = nn.Linear(FEATURES, hidden), nn.LayerNorm(hidden), Noise(), nn.Dropout(0.3), nn.Linear(hidden, CLASSES)
+    layers = nn.Linear(FEATURES, hidden), norm(hidden), Noise(), nn.Dropout(0.3), nn.Linear(hidden, CLASSES)
     return ComposerClassifier(nn.Sequential(*layers), num_classes=CLASSES)
 
 
@@ -77,6 +82,22 @@ def trainer(folder, *callbacks, kind="ours", lr=0.1, net=None, optimizer=torch.o
     return composer.Trainer(**options)
 
 
+def fsdp2():
+    return {"parallelism_config": {"fsdp": FSDP2Config()}, "precision": "fp32"}
+
+
+class Sends(Callback):
+    """Signals its own process at the ``count``-th ``event``."""
+
+    def __init__(self, signal, event, count):
+        self.signal, self.event, self.left = signal, event, count
+
+    def run_event(self, event, state, logger):
+        self.left -= event.value == self.event
+        if (event.value, self.left) == (self.event, 0):
+            os.kill(os.getpid(), self.signal)
+
+
 class Crash(Exception):
     pass
 
@@ -113,8 +134,11 @@ def crash(script, *args, after, **kwargs):
     raise AssertionError(f"The script ended after {len(log.steps)} steps.")
 
 
-def weights(a_trainer):
-    return {name: value.clone() for name, value in a_trainer.state.model.state_dict().items()}
+def weights(a_trainer, whole=False):
+    """Under FSDP2 these are this rank's shards, unless they are wanted ``whole``."""
+    values = a_trainer.state.get_model_state_dict()
+    unwrap = DTensor.full_tensor if whole else DTensor.to_local
+    return {name: (unwrap(value) if isinstance(value, DTensor) else value).clone() for name, value in values.items()}
 
 
 def assert_same(one, other):
@@ -122,7 +146,9 @@ def assert_same(one, other):
 
 
 def files_in(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """All but what every start writes."""
+    paths = (path for path in folder.rglob("*") if path.name != "lock" and path.parent.name != "attempts")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
 
 
 def payloads(folder):

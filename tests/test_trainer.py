@@ -66,7 +66,6 @@ def test_every_stock_argument_is_taken_under_its_name(folder):
         ({"save_folder": "runs/{rank}"}, "same folder"),
         ({"save_folder": None}, "needs a save_folder"),
         ({"run_name": None}, "run_name"),
-        ({"parallelism_config": {"fsdp": {}}}, "sharded"),
         ({"callbacks": [CheckpointSaver()]}, "CheckpointSaver"),
         ({"callbacks": [FitTracker(), FitTracker()]}, "one FitTracker"),
         ({"callbacks": [FitTracker("2ep")], "total_duration": "3ep"}, "2ep for its FitTracker"),
@@ -77,7 +76,7 @@ def test_every_stock_argument_is_taken_under_its_name(folder):
 def test_an_argument_that_cannot_work_is_refused_with_a_reason(folder, options, reason):
     with pytest.raises(ValueError, match=reason):
         parts.trainer(folder, **options)
-    assert not folder.exists()
+    assert not parts.files_in(folder)
 
 
 def test_a_finished_run_trains_and_writes_nothing_but_has_its_weights(folder):

@@ -12,6 +12,7 @@ from composer.utils import format_name_with_dist
 
 from composer_ft import _composer
 from composer_ft.bookkeeper import Bookkeeper
+from composer_ft.callbacks.preemption import Preemption, requests_among
 from composer_ft.checkpoint.takeover import ledger_of_one_fit
 from composer_ft.clock import parse_total, to_stamp, to_time, to_timestamp
 from composer_ft.decision import Action, Decision
@@ -92,6 +93,8 @@ class FitTracker(Callback):
         self._state = state
         # Go first, so that other callbacks see the corrected clock.
         state.callbacks = [self, *(other for other in state.callbacks if other is not self)]
+        if not self._keeper.driven_by_trainer and _savers(state) and requests_among(state.callbacks) is None:
+            Preemption().init(state, logger)
 
     def before_load(self, state: State, logger: Logger) -> None:
         self._groups_before_load = [dict(group) for each in state.optimizers for group in each.param_groups]
@@ -169,6 +172,7 @@ class FitTracker(Callback):
             keeper.stay(state)
 
     def close(self, state: State, logger: Logger) -> None:
+        self._keeper.on_close()
         self._keeper.warn_of_unreached_fits()
 
     def _rewind_failed_fit(self, state: State) -> None:

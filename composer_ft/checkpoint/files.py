@@ -66,6 +66,17 @@ class LocalFiles:
             partial.unlink(missing_ok=True)
         _sync_folder(path.parent)
 
+    def overwrite(self, name: str, content: bytes) -> None:
+        """Replace a small file whole, without waiting for the disk."""
+        path = self.root / name
+        partial = path.with_name(path.name + PARTIAL)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(content)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
     def delete(self, name: str) -> None:
         """Delete a file, durably, or a folder with all that is in it."""
         path = self.root / name

@@ -9,7 +9,7 @@ import xxhash
 
 from composer_ft.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Damaged(Exception):
@@ -19,7 +19,10 @@ class Damaged(Exception):
 @dataclass(frozen=True)
 class FileEntry:
     role: str
-    """``payload`` for Composer's own checkpoint, ``resume`` for what an exact resume needs besides."""
+    """``payload`` for Composer's own checkpoint, ``resume`` for what an exact resume needs besides.
+
+    A sharded checkpoint has an ``outline``, an ``index`` and a ``shard`` of each rank in place of the payload.
+    """
     path: str
     """Relative to the run's folder."""
     size: int
@@ -33,6 +36,15 @@ class Manifest:
     ledger: dict[str, Any]
     abandoned: tuple[int, ...] = ()
     """Older checkpoints that are not this one's history: damaged ones, or those of an overwritten run."""
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(entry.role == "index" for entry in self.files)
+
+    @property
+    def load_path(self) -> str:
+        """What Composer's ``load_path`` takes: the payload, or the folder of the shards."""
+        return str(PurePosixPath(self.path_of("index")).parent) if self.is_sharded else self.path_of("payload")
 
     def path_of(self, role: str) -> str:
         return next(entry.path for entry in self.files if entry.role == role)

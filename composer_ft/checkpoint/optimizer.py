@@ -4,29 +4,42 @@ Composer's own way takes a dummy step on an optimizer without state, fails on a 
 gradient, and drops the state of frozen ones.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from composer.core import State
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from composer_ft import parallel, ranks
 from composer_ft.errors import SetupChangedError
 from composer_ft.notices import some
 
 _OUTSIDE = "<outside the model>"
+_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def bare_model(state: State) -> torch.nn.Module:
     return state.model.module if isinstance(state.model, DistributedDataParallel) else state.model
 
 
+def saved_name(name: str) -> str:
+    """A tensor's name without the wrappers of compiling, activation checkpointing and FSDP1."""
+    return _WRAPPERS.sub("", name)
+
+
+def parameter_names(state: State) -> list[str]:
+    """With each name of a tied parameter."""
+    return [saved_name(name) for name, _ in bare_model(state).named_parameters(remove_duplicate=False)]
+
+
 def named_parameters(state: State) -> dict[str, torch.Tensor]:
     """The model's parameters under their checkpoint names, then any others that the optimizer holds."""
     named: dict[str, torch.Tensor] = {
-        name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", ""): parameter
-        for name, parameter in bare_model(state).named_parameters()
+        saved_name(name): parameter for name, parameter in bare_model(state).named_parameters()
     }
     inside = set(map(id, named.values()))
     outside = [parameter for parameter in optimized(state) if id(parameter) not in inside]
@@ -47,7 +60,12 @@ def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
 
 def capture(state: State) -> dict[str, Any]:
     optimizer = state.optimizers[0]
-    return {type(optimizer).__qualname__: _capture(state, optimizer)}
+    if not parallel.is_fsdp1(state):
+        return {type(optimizer).__qualname__: _capture(state, optimizer)}
+    # FSDP1 cuts tensors anywhere, and only torch can put their state into shape. Without state it would take a step.
+    has_state = ranks.highest(state, bool(optimizer.state))
+    saved = get_optimizer_state_dict(state.model, optimizer) if has_state else _capture(state, optimizer)
+    return {type(optimizer).__qualname__: saved}
 
 
 def capture_wrapped(state: State) -> dict[str, Any]:
@@ -105,7 +123,14 @@ def restore_groups(state: State, saved: dict[str, Any]) -> None:
 
 def restore_state(state: State, saved: dict[str, Any]) -> None:
     """Load each parameter's state by its name, and leave the groups as they are."""
-    _restore_state(state, state.optimizers[0], saved)
+    optimizer = state.optimizers[0]
+    if not parallel.is_fsdp1(state) or not any(saved["state"].values()):
+        _restore_state(state, optimizer, saved)
+        return
+    settings = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+    set_optimizer_state_dict(state.model, optimizer, saved)
+    for group, values in zip(optimizer.param_groups, settings, strict=True):
+        group.update(values)
 
 
 def _restore_state(state: State, optimizer: Optimizer, saved: dict[str, Any]) -> None:

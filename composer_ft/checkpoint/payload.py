@@ -1,7 +1,7 @@
 """Capture a trainer's state, and put it back."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +9,19 @@ import torch
 from composer.core import Callback, State, Time
 from composer.loggers import Logger
 from composer.utils import dist
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torchmetrics import Metric
 
-from composer_ft import _composer
-from composer_ft.checkpoint import hooks, optimizer
+from composer_ft import _composer, parallel, tree
+from composer_ft.checkpoint import hooks, optimizer, per_rank, sharded
 from composer_ft.data import randomness
 from composer_ft.errors import SetupChangedError
 from composer_ft.ledger import Ledger
 from composer_ft.notices import some, warn
+from composer_ft.team import Team
 
 TRACKER = "FitTracker"
-_CAPTURED_HERE = ("optimizers", "schedulers", "algorithms", "callbacks", "dataset_state")
+_CAPTURED_HERE = ("model", "optimizers", "schedulers", "algorithms", "callbacks", "dataset_state")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,20 @@ class Snapshot:
     def saved(self, kind: str) -> hooks.Saved:
         """The states of the ``callbacks``, ``algorithms`` or ``schedulers``."""
         values = self.state.get(kind, {})
-        return values if isinstance(values, list) else hooks.with_twins(values, self.resume.get(f"twin_{kind}", []))
+        if isinstance(values, dict):
+            others = {name: state for name, state in values.items() if name != TRACKER}
+            values = hooks.with_twins(others, self.resume.get(f"twin_{kind}", []))
+        return self._on_this_rank(kind, values)
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        return self._on_this_rank("model", self.state["model"])
+
+    def _on_this_rank(self, kind: str, value: Any) -> Any:
+        for path, part in self.of_this_rank.get("differences", []):
+            if path[0] == kind:
+                value = tree.replaced(value, path[1:], part)
+        return value
 
     def by_owner(self) -> dict[str, Any]:
         """The parts into which users' code can put anything."""
@@ -57,8 +72,14 @@ class Snapshot:
         return parts | rest | {"the metrics or the data": (self.state.get("eval_metrics"), self.resume.get("ranks"))}
 
 
-def capture(state: State, callbacks: list[Callback], ledger: Ledger, data: dict[str, Any]) -> Snapshot:
-    """Capture ``state`` with the given ``callbacks``, which do not include the tracker of ``ledger``."""
+def model_state(state: State) -> dict[str, Any]:
+    """Shards stay shards, whatever ``state_dict_type`` says."""
+    return state.get_model_state_dict() if state.fsdp_config is None else get_model_state_dict(state.model)
+
+
+def capture(state: State, callbacks: list[Callback], data: dict[str, Any]) -> Snapshot:
+    """This rank's view of ``state`` with the given ``callbacks``. It still lacks what ``complete`` adds."""
+    parallel.reshard(state)
     attributes = state.serialized_attributes
     state.serialized_attributes = [name for name in attributes if name not in _CAPTURED_HERE]
     try:
@@ -67,21 +88,23 @@ def capture(state: State, callbacks: list[Callback], ledger: Ledger, data: dict[
         state.serialized_attributes = attributes
     callback_states, scheduler_states = hooks.capture(callbacks), hooks.capture(state.schedulers)
     values |= {
+        "model": model_state(state),
         "optimizers": optimizer.capture(state),
         "schedulers": dict(scheduler_states),
         "algorithms": hooks.capture(state.algorithms),
-        "callbacks": {**dict(callback_states), TRACKER: {"ledger": ledger.to_json()}},
+        "callbacks": dict(callback_states),
     }
 
     parameters, model = optimizer.named_parameters(state), optimizer.bare_model(state)
     optimized = set(map(id, optimizer.optimized(state)))
+    # Nothing zeroes these, and clipping by the norm counts them.
+    stray = {
+        name: each.grad for name, each in parameters.items() if id(each) not in optimized and each.grad is not None
+    }
     of_this_rank = {
         "data": data,
         "metrics": {key: _composer.metric_state(metric) for key, metric in _metrics(state).items()},
-        # Nothing zeroes these, and clipping by the norm counts them.
-        "stray_gradients": {
-            name: each.grad for name, each in parameters.items() if id(each) not in optimized and each.grad is not None
-        },
+        "stray_gradients": {name: each for name, each in stray.items() if not sharded.is_sharded(each)},
     }
     cells = (_composer.last_batch_due(evaluator.eval_interval) for evaluator in state.evaluators)
     resume = {
@@ -91,7 +114,10 @@ def capture(state: State, callbacks: list[Callback], ledger: Ledger, data: dict[
         "wrapped": optimizer.capture_wrapped(state),
         "loss": _detached(getattr(state, "loss", None)),
         "frozen": [name for name, each in parameters.items() if not each.requires_grad],
-        "in_eval_mode": [name for name, module in model.named_modules() if not module.training],
+        "in_eval_mode": modules_in_eval_mode(state),
+        "stray_gradients": {name: each for name, each in stray.items() if sharded.is_sharded(each)},
+        "buffers": [optimizer.saved_name(name) for name, _ in model.named_buffers(remove_duplicate=False)],
+        "syncs_buffers": getattr(state.model, "require_forward_param_sync", True),
         "previous_timestamp": state.previous_timestamp,
         "last_evaluated": [None if cell is None else int(cell.cell_contents) for cell in cells],
         "microbatch_size": state.device_train_microbatch_size,
@@ -99,13 +125,34 @@ def capture(state: State, callbacks: list[Callback], ledger: Ledger, data: dict[
             name: getattr(state, name) for name in ("train_metric_values", "eval_metric_values", "total_loss_dict")
         },
     }
-    rng, ranks = zip(*dist.all_gather_object((randomness.global_state(), of_this_rank)), strict=True)
-    return Snapshot({"state": values, "rng": list(rng)}, {**resume, "ranks": list(ranks)})
+    return Snapshot({"state": values, "rng": [randomness.global_state()]}, {**resume, "ranks": [of_this_rank]})
+
+
+def complete(snapshot: Snapshot, ledger: Ledger, team: Team) -> Snapshot:
+    """Add the ledger, and what the other ranks have captured."""
+    resume = dict(snapshot.resume)
+    buffers, own = set(resume.pop("buffers")), resume["ranks"][0]
+    if team.size > 1:
+        view = Snapshot(snapshot.payload, {**resume, "ranks": []})
+        values: dict[str, Any] = {kind: view.saved(kind) for kind in ("callbacks", "algorithms")}
+        values["model"] = {name: each for name, each in snapshot.state["model"].items() if name in buffers}
+        outline = team.keep("Comparing the ranks", lambda: per_rank.outline(values))
+        first = team.first("Comparing the ranks", lambda: outline)
+        own = tree.mapped({**own, "differences": list(per_rank.differences(values, outline, first))}, _on_the_host)
+    rng, ranks = zip(*team.each("Gathering the state", lambda: (snapshot.payload["rng"][0], own)), strict=True)
+    callbacks = {**snapshot.state["callbacks"], TRACKER: {"ledger": ledger.to_json()}}
+    state = {**snapshot.state, "callbacks": callbacks}
+    return Snapshot({"state": state, "rng": list(rng)}, {**resume, "ranks": list(ranks)})
+
+
+def _on_the_host(path: tree.Path, value: Any) -> Any:
+    """Unpickled on another rank, a tensor would open this rank's device there."""
+    return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
 def check_model(state: State, saved: dict[str, Any], source: str, strict: bool) -> None:
     """Compare keys and shapes, which Composer's full load does not."""
-    live = state.get_model_state_dict()
+    live = model_state(state)
     reshaped = [
         f"{key} (saved {tuple(saved[key].shape)}, now {tuple(value.shape)})"
         for key, value in live.items()
@@ -127,7 +174,12 @@ def check_model(state: State, saved: dict[str, Any], source: str, strict: bool) 
 
 def restore_model(state: State, logger: Logger, snapshot: Snapshot) -> None:
     # Composer renames keys in the dictionary that it is given, and calls eval() on any algorithms in it.
-    state.load_model_state({"model": copy.copy(snapshot.state["model"])}, logger, strict=False)
+    weights = copy.copy(snapshot.weights)
+    if state.fsdp_config is None:
+        state.load_model_state({"model": weights}, logger, strict=False)
+    else:
+        parallel.reshard(state)
+        set_model_state_dict(state.model, weights, options=StateDictOptions(strict=False))
     saved = snapshot.resume.get("outside_the_model", {})
     for name, parameter in optimizer.outside_the_model(state).items():
         if name in saved and saved[name].shape == parameter.shape:
@@ -142,9 +194,13 @@ def restore_frozen(state: State, snapshot: Snapshot) -> None:
                 parameter.requires_grad_(name not in frozen)
 
 
-def restore_modes(state: State, snapshot: Snapshot) -> None:
+def modules_in_eval_mode(state: State) -> list[str]:
+    return [name for name, module in optimizer.bare_model(state).named_modules() if not module.training]
+
+
+def restore_modes(state: State, names: Iterable[str]) -> None:
     """Callbacks put modules such as batch norm into eval mode at an epoch's start, and a resume has no such start."""
-    in_eval_mode = set(snapshot.resume.get("in_eval_mode", ()))
+    in_eval_mode = set(names)
     for name, module in optimizer.bare_model(state).named_modules():
         module.training = name not in in_eval_mode
 
@@ -161,6 +217,8 @@ def restore_loop_state(state: State, snapshot: Snapshot) -> None:
     state.previous_timestamp, state.loss = resume["previous_timestamp"], resume["loss"]
     for name, values in resume["values"].items():
         setattr(state, name, dict(values))
+    if state.is_model_ddp:
+        state.model.require_forward_param_sync = resume.get("syncs_buffers", True)
     if state.auto_microbatching:
         state.device_train_microbatch_size = resume["microbatch_size"]
     for evaluator, batch in zip(state.evaluators, resume["last_evaluated"], strict=False):
@@ -173,14 +231,16 @@ def restore_loop_state(state: State, snapshot: Snapshot) -> None:
                 setattr(parts[path], name, value)
         state.device.module_to_device(metric)
     parameters = optimizer.named_parameters(state)
-    for name, gradient in of_this_rank.get("stray_gradients", {}).items():
+    for name, gradient in (resume.get("stray_gradients", {}) | of_this_rank.get("stray_gradients", {})).items():
         if name in parameters:
             parameters[name].grad = gradient.to(parameters[name].device)
 
 
-def restore_rng(saved: list[dict[str, Any]] | None) -> None:
+def restore_rng(saved: list[dict[str, Any]] | None) -> bool:
+    """False for a rank that the saved run did not have."""
     if saved and dist.get_global_rank() < len(saved):
         randomness.set_global_state(saved[dist.get_global_rank()])
+    return not saved or dist.get_global_rank() < len(saved)
 
 
 def _metrics(state: State) -> dict[str, Metric]:

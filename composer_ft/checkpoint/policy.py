@@ -9,26 +9,27 @@ from composer_ft import _composer, clock
 
 Interval = int | str | Time | Callable[[State, Event], bool]
 
-_SAFE_EVENTS = (Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT, Event.ITERATION_CHECKPOINT)
+SAFE_EVENTS = (Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT, Event.ITERATION_CHECKPOINT)
 
 
 class WhenToSave:
-    """The one place that decides on a save within a fit. Everything else only sets ``requested``."""
-
     def __init__(self, interval: Interval) -> None:
-        self._is_due = interval if callable(interval) else create_interval_scheduler(interval, False)
+        self.is_due = interval if callable(interval) else create_interval_scheduler(interval, False)
         self.requested = False
-
-    def after(self, event: Event, state: State) -> bool:
-        """Whether to save now that all hooks of ``event`` have run."""
-        if event not in _SAFE_EVENTS:
-            return False
-        self.requested = self._is_due(state, event) or self.requested
-        # At the fit's last step, the save comes after the hooks and the evaluation that are still due.
-        return self.requested and not clock.is_at_last_step(state) and not _iteration_is_ending(state)
+        """Whether this rank wants a save."""
+        self.owed = False
+        """Whether all ranks know that the next safe point is saved."""
 
 
-def _iteration_is_ending(state: State) -> bool:
+def can_save(state: State) -> bool:
+    """Whether a restart can go on from the end of a checkpoint event.
+
+    At the fit's last step, the save comes after the hooks and the evaluation that are still due.
+    """
+    return not clock.is_at_last_step(state) and not iteration_is_ending(state)
+
+
+def iteration_is_ending(state: State) -> bool:
     length = _composer.iteration_length(state)
     if length is None:
         return False

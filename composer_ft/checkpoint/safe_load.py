@@ -7,7 +7,7 @@ import pickle
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -42,6 +42,30 @@ def load(path: str | Path, trusted: bool) -> Any:
             return torch.load(file, map_location="cpu", weights_only=not trusted)
         except pickle.UnpicklingError as error:
             raise CheckpointError(f"Loading {path} could run code from it: {_cause(error)}\n{_CURE}") from None
+
+
+def restricted_shards(is_wanted: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Within this block, reading a sharded checkpoint runs no code from it."""
+    return _composer.shards_read_by(_load_shard_index, _load_bytes) if is_wanted else contextlib.nullcontext()
+
+
+def _load_bytes(content: BinaryIO) -> Any:
+    with _allow_list():
+        try:
+            return torch.load(content, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise CheckpointError(f"Loading the shards could run code from them: {_cause(error)}\n{_CURE}") from None
+
+
+def _load_shard_index(file: BinaryIO) -> Any:
+    return _IndexUnpickler(file).load()
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if not _composer.is_part_of_a_shard_index(module, name):
+            raise CheckpointError(f"Loading the shards' .metadata could run code from it: it holds a {module}.{name}.")
+        return super().find_class(module, name)
 
 
 def load_foreign(path: str | Path, trusted: bool) -> Any:

@@ -2,6 +2,7 @@
 
 Files are written once, under names never used before. The manifest comes last, only if its name is free,
 and is deleted first. The store knows nothing of what the files hold.
+All ranks call the methods that open, verify and commit; rank 0 alone decides and deletes.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import xxhash
 
@@ -19,11 +20,15 @@ from composer_ft.checkpoint.files import PARTIAL, LocalFiles
 from composer_ft.checkpoint.manifest import Damaged, FileEntry, Manifest
 from composer_ft.errors import CheckpointError
 from composer_ft.notices import warn
+from composer_ft.team import Team
 
 _MANIFESTS = "manifests"
 _MANIFEST_NAME = re.compile(r"(\d{6,})\.json")
 _PAYLOAD_FOLDER = re.compile(r"(\d{6,})-[0-9a-f]{8}")
 _CHUNK = 4 << 20
+_READING = "Reading the checkpoints"
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -32,16 +37,18 @@ class Part:
 
     role: str
     name: str
-    write: Callable[[Any], None]
+    write: Callable[[Any], Any]
 
 
 class Store:
-    def __init__(self, files: LocalFiles) -> None:
+    def __init__(self, files: LocalFiles, team: Team | None = None) -> None:
         self.files = files
         self.latest: Manifest | None = None
         """The checkpoint that this run goes on from."""
-        with self._reading():
-            self._highest = max(self.numbers(), default=0)
+        self.is_sole_writer = False
+        """Whether a lock shows that files without a manifest are not another process's save in progress."""
+        self._team = team or Team()
+        self._highest = max(self._agreed_numbers(), default=0)
 
     def numbers(self) -> list[int]:
         matches = map(_MANIFEST_NAME.fullmatch, self.files.names(_MANIFESTS))
@@ -53,43 +60,126 @@ class Store:
             return []
         return [each for each in self.numbers() if each <= self.latest.number and each not in self.latest.abandoned]
 
+    def has_moved_on(self) -> bool:
+        """Whether another process has committed since this one last looked."""
+        with self._reading():
+            return max(self.numbers(), default=0) > self._highest
+
     def open_newest(self) -> Manifest | None:
         """Go on from the newest good checkpoint. None means that the folder never had one."""
         problems: list[str] = []
         abandoned: set[int] = set()
+        numbers = self._agreed_numbers()
+        self._highest = max(numbers, default=0)
+        for number in reversed(numbers):
+            if number in abandoned:
+                continue
+            try:
+                manifest = self.agreed_manifest(number)
+                abandoned.update(manifest.abandoned)
+                self.verify(manifest)
+            except Damaged as damage:
+                if self._team.first(_READING, self.has_moved_on):  # A live run has pruned it meanwhile.
+                    return self.open_newest()
+                problems.append(f"  checkpoint {number}: {damage}")
+                continue
+            if problems:
+                using = f"Falling back to checkpoint {number} ({manifest.load_path}) in {self.files.root}."
+                warn("\n".join([f"{using} Newer ones are damaged:", *problems]))
+            self.latest = manifest
+            return manifest
+        # Only the first save can be torn without any manifest before it.
         with self._reading():
-            for number in reversed(self.numbers()):
-                if number in abandoned:
-                    continue
-                try:
-                    manifest = self.manifest(number)
-                    abandoned.update(manifest.abandoned)
-                    self.verify(manifest)
-                except Damaged as damage:
-                    problems.append(f"  checkpoint {number}: {damage}")
-                    continue
-                if problems:
-                    using = f"Falling back to checkpoint {number} ({manifest.files[0].path}) in {self.files.root}."
-                    warn("\n".join([f"{using} Newer ones are damaged:", *problems]))
-                self.latest = manifest
-                return manifest
-            # Only the first save can be torn without any manifest before it.
-            problems += [
-                f"  checkpoint {each}: it has no manifest" for each in self._folders() if each > self._highest + 1
-            ]
-        if problems:
+            orphans = [each for each in self._team.first(_READING, self._folders) if each > self._highest + 1]
+        if self._team.first(_READING, self.has_moved_on):
+            return self.open_newest()
+        if problems := problems + [f"  checkpoint {each}: it has no manifest" for each in orphans]:
             raise CheckpointError(
                 "\n".join([f"No checkpoint in {self.files.root} is good:", *problems])
                 + "\nRestore the folder from a copy. To start over, move it away or choose another save_folder."
             )
         return None
 
+    def agreed_manifest(self, number: int) -> Manifest:
+        found = self._team.first(_READING, lambda: _or_damage(lambda: self.manifest(number)))
+        if isinstance(found, Damaged):
+            raise found
+        return found
+
     def manifest(self, number: int) -> Manifest:
         with self._opened(_manifest_name(number)) as file:
             return Manifest.decode(file.read(), number)
 
     def verify(self, manifest: Manifest) -> None:
-        for entry in manifest.files:
+        """The ranks share the files out. Rank 0 takes all that it has written, should others not see the folder."""
+        team, shards = self._team, [entry for entry in manifest.files if entry.role == "shard"]
+        own = shards[team.rank :: team.size] + [each for each in manifest.files if each not in shards and not team.rank]
+        for damage in team.each(_READING, lambda: _or_damage(lambda: self._verify(own))):
+            if damage is not None:
+                raise damage
+
+    @property
+    def next_number(self) -> int:
+        return self._highest + 1
+
+    def commit(
+        self, parts: Sequence[Part], ledger: dict[str, Any], index: Callable[[list[Any]], Part] | None = None
+    ) -> Manifest:
+        """Write each rank's ``parts``, and commit them as one checkpoint.
+
+        ``index`` makes one more file, from what writing its last part returned on each rank.
+        """
+        number, team = self.next_number, self._team
+        what = f"Saving checkpoint {number}"
+
+        def begin() -> str:
+            with self._writing(number):
+                self._refuse_if_overtaken(number)
+                self._delete_leftovers()
+            return f"{number:06d}-{secrets.token_hex(4)}"
+
+        def write() -> list[tuple[FileEntry, Any]]:
+            with self._writing(number):
+                return [self._write(folder, part) for part in parts]
+
+        def publish() -> Manifest:
+            with self._writing(number):
+                entries = [entry for of_rank in written for entry, _ in of_rank]
+                if index is not None:
+                    entries.append(self._write(folder, index([of_rank[-1][1] for of_rank in written]))[0])
+                self._refuse_if_overtaken(number)
+                abandoned = sorted(each for each in set(self.numbers()) - set(self.history()) if each < number)
+                manifest = Manifest(number, tuple(entries), ledger, tuple(abandoned))
+                self.files.publish(_manifest_name(number), manifest.encode())
+                return manifest
+
+        folder = team.first(what, begin)
+        try:
+            written = team.each(what, write)
+            self.latest = team.first(what, publish)
+        except Exception:
+            with contextlib.suppress(OSError, CheckpointError):
+                self._delete_unless_committed(number, [folder] if team.rank == 0 else [])
+            raise
+        self._highest = number
+        return self.latest
+
+    def prune(self, numbers: Collection[int]) -> None:
+        """Delete ``numbers``, what the latest checkpoint has abandoned, and what torn writes left."""
+        assert self.latest is not None and self.latest.number not in numbers
+        for number in sorted({*numbers, *self.latest.abandoned}):
+            self.files.delete(_manifest_name(number))
+        self._delete_leftovers()
+
+    def _agreed_numbers(self) -> list[int]:
+        def listed() -> list[int]:
+            with self._reading():
+                return self.numbers()
+
+        return self._team.first(_READING, listed)
+
+    def _verify(self, entries: Sequence[FileEntry]) -> None:
+        for entry in entries:
             checksum, size = xxhash.xxh3_128(), 0
             with self._opened(entry.path) as file:
                 while chunk := file.read(_CHUNK):
@@ -100,46 +190,24 @@ class Store:
             if checksum.hexdigest() != entry.xxh3_128:
                 raise Damaged(f"{entry.path} does not match its checksum")
 
-    @property
-    def next_number(self) -> int:
-        return self._highest + 1
-
-    def commit(self, parts: Sequence[Part], ledger: dict[str, Any]) -> Manifest:
-        number = self.next_number
-        folder = f"{number:06d}-{secrets.token_hex(4)}"
-        try:
-            if number in self.numbers():
-                raise FileExistsError
-            self._delete_leftovers()
-            entries = tuple(self._write(f"{folder}/{part.name}", part) for part in parts)
-            manifest = Manifest(number, entries, ledger, tuple(sorted(set(self.numbers()) - set(self.history()))))
-            self.files.publish(_manifest_name(number), manifest.encode())
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                self._delete_unless_committed(number, [folder])
-            raise CheckpointError(self._why_not_saved(number, error)) from error
-        self.committed(manifest)
-        return manifest
-
-    def committed(self, manifest: Manifest) -> None:
-        """Go on from ``manifest``, which this rank or another has just written."""
-        self.latest, self._highest = manifest, manifest.number
-
-    def prune(self, numbers: Collection[int]) -> None:
-        """Delete ``numbers``, what the latest checkpoint has abandoned, and what torn writes left."""
-        assert self.latest is not None and self.latest.number not in numbers
-        for number in sorted({*numbers, *self.latest.abandoned}):
-            self.files.delete(_manifest_name(number))
-        self._delete_leftovers()
+    def _refuse_if_overtaken(self, number: int) -> None:
+        # Not only that number: the other process may have pruned it already.
+        if max(self.numbers(), default=0) >= number:
+            raise FileExistsError
 
     def _delete_leftovers(self) -> None:
-        numbers = set(self.numbers())
-        for number, folders in self._folders().items():
-            if number not in numbers or len(folders) > 1:
+        # Folders are listed first, so that one which is committed in between is seen with its manifest.
+        folders_of, numbers = self._folders(), set(self.numbers())
+        for number, folders in folders_of.items():
+            if (number not in numbers or len(folders) > 1) and self._is_settled(number):
                 self._delete_unless_committed(number, folders)
         for name in self.files.names(_MANIFESTS):
-            if name.endswith(PARTIAL):
+            if (match := _MANIFEST_NAME.match(name)) and name.endswith(PARTIAL) and self._is_settled(int(match[1])):
                 self.files.delete(f"{_MANIFESTS}/{name}")
+
+    def _is_settled(self, number: int) -> bool:
+        """Whether nobody else can still commit that number."""
+        return self.is_sole_writer or number <= self._highest
 
     def _delete_unless_committed(self, number: int, folders: list[str]) -> None:
         try:
@@ -155,20 +223,29 @@ class Store:
             folders[int(match[1])].append(match[0])
         return folders
 
-    def _write(self, path: str, part: Part) -> FileEntry:
+    def _write(self, folder: str, part: Part) -> tuple[FileEntry, Any]:
+        path = f"{folder}/{part.name}"
         with self.files.create(path) as file:
             writer = _HashingWriter(file)
             try:
-                part.write(writer)
+                result = part.write(writer)
             finally:
                 # torch.save hides a full disk behind an error of its own.
                 if writer.error is not None:
                     raise writer.error
-        return FileEntry(part.role, path, writer.size, writer.checksum.hexdigest())
+        return FileEntry(part.role, path, writer.size, writer.checksum.hexdigest()), result
+
+    @contextlib.contextmanager
+    def _writing(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(self._why_not_saved(number, error)) from error
 
     def _why_not_saved(self, number: int, error: OSError) -> str:
         root = self.files.root
-        if isinstance(error, FileExistsError):
+        # The winner deletes the files that the loser is writing.
+        if isinstance(error, FileExistsError) or (isinstance(error, FileNotFoundError) and self.has_moved_on()):
             return f"Another process has written checkpoint {number} in {root}. Two runs cannot share a save_folder."
         cure = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that"
         kept = f"Checkpoint {self.latest.number} is whole." if self.latest else "There is no earlier checkpoint."
@@ -211,6 +288,14 @@ class _HashingWriter:
 
     def flush(self) -> None:
         """The store flushes once, when the file is complete."""
+
+
+def _or_damage(work: Callable[[], Result]) -> Result | Damaged:
+    """Damage is an answer that the ranks share, not a failure of one."""
+    try:
+        return work()
+    except Damaged as damage:
+        return damage
 
 
 def _manifest_name(number: int) -> str:

@@ -27,7 +27,8 @@ def stock_files(folder: Path, filename: str, latest_filename: str | None) -> lis
     # Composer moves its link only after a save is whole, so the link outranks a newer file.
     latest = sorted(folder.glob(_as_glob(latest_filename))) if latest_filename else []
     latest = latest or [path for path in sorted(folder.glob("*.pt")) if path.is_symlink()]
-    return list(dict.fromkeys(path.resolve() for path in (*latest, *found)))
+    shards = [path.parent for path in folder.glob("ep*-ba*/.metadata")]  # Unusable, but no reason to start over.
+    return list(dict.fromkeys(path.resolve() for path in (*latest, *found, *shards)))
 
 
 def load_newest(paths: Iterable[Path], trusted: bool) -> tuple[Path, Snapshot] | None:

@@ -9,7 +9,7 @@ from typing import Any
 from composer.core import Evaluator, Time, Timestamp
 from composer.models import ComposerModel
 from composer.optim import ConstantScheduler
-from composer.utils import dist, reproducibility
+from composer.utils import reproducibility
 from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
@@ -44,8 +44,6 @@ class Plan:
 
 
 def make_plan(source: Source, curriculum: Curriculum) -> Plan:
-    if dist.get_world_size() > 1:
-        raise source.error((), "a curriculum runs on one rank")
     used = dict.fromkeys([*(stage.data for stage in curriculum.stages), *curriculum.eval_datasets])
     datasets = {name: _dataset(source, curriculum, name) for name in used}
     reproducibility.seed_all(curriculum.seed)

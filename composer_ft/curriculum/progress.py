@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from composer.core import Callback, State
 from composer.loggers import Logger
+from composer.utils import dist
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -13,9 +14,11 @@ from composer_ft.curriculum.plan import PlannedStage
 
 class StageProgress(Callback):
     def __init__(self, stages: Sequence[PlannedStage], tracker: FitTracker, show_bar: bool) -> None:
-        self._stages, self._tracker, self._show_bar = stages, tracker, show_bar
+        self._stages, self._tracker, self._show_bar = stages, tracker, show_bar and dist.get_global_rank() == 0
         self._bar: Progress | None = None
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(
+            markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=dist.get_global_rank() > 0
+        )
 
     def fit_start(self, state: State, logger: Logger) -> None:
         index = self._tracker.fit_count

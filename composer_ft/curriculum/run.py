@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from composer_ft.callbacks import FitTracker
+from composer_ft.callbacks import FitTracker, Preemption
 from composer_ft.changes import Setup
 from composer_ft.curriculum.plan import make_plan
 from composer_ft.curriculum.progress import StageProgress
@@ -35,7 +35,16 @@ def run(source: Source, curriculum: Curriculum) -> None:
             model=plan.model,
             optimizers=plan.optimizer,
             eval_dataloader=plan.evaluators or None,
-            callbacks=[tracker, progress],
+            callbacks=[
+                tracker,
+                progress,
+                Preemption(
+                    time_limit=curriculum.time_limit,
+                    spot_notices=curriculum.spot_notices,
+                    metadata_url=curriculum.metadata_url,
+                ),
+            ],
+            save_on_exception=curriculum.save_on_exception,
             run_name=curriculum.run_name,
             seed=curriculum.seed,
             save_folder=curriculum.save_folder,

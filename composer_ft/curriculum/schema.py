@@ -2,7 +2,7 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -70,6 +70,10 @@ class Curriculum(_Section):
     save_folder: Text
     save_interval: Interval = "1ep"
     save_num_checkpoints_to_keep: int = Field(default=-1, ge=-1)
+    save_on_exception: bool = False
+    time_limit: Annotated[str, _time_in("sec")] | None = None
+    spot_notices: Literal["aws", "gcp", "azure"] | None = None
+    metadata_url: str | None = None
     allow_changes: Annotated[Texts, AfterValidator(lambda keys: sorted(allowed_keys(keys)))] = []
     global_train_batch_size: int = Field(gt=0)
     device_train_microbatch_size: int | None = Field(default=None, gt=0)

@@ -42,6 +42,12 @@ def global_batch_size(loader: Iterable[Any]) -> int | None:
     return int(size) * dist.get_world_size() if size else None
 
 
+def is_same_for_any_ranks(loader: Iterable[Any]) -> bool:
+    """Whether its global batches do not depend on the number of ranks."""
+    is_stream = isinstance(loader, DataLoader) and libraries.is_mosaic_stream(loader.dataset)
+    return is_stream or isinstance(loader, ResumableLoader)
+
+
 def is_same_pass(previous: Iterable[Any], loader: Iterable[Any]) -> bool:
     """Whether ``loader`` goes on where ``previous`` stopped: the same dataset object with the same batching."""
     if previous is loader:
@@ -88,6 +94,8 @@ def describe_data(loader: Iterable[Any], epoch_length: int | None) -> Setup:
         "dataset length": length_of(dataset),
         "train_subset_num_batches": None if epoch_length == length_of(loader) else epoch_length,
     }
+    if libraries.is_mosaic_stream(dataset):
+        del setup["data"]["dataset length"]  # It is one rank's share.
     for key, values in _describe_dataset(dataset).items():
         setup[key] = {**setup.get(key, {}), **values}
     if isinstance(loader, DataLoader) and not isinstance(loader, ResumableLoader) and "workers" not in setup:

@@ -1,24 +1,19 @@
-"""Run a script once, in a fork of this process, which spares it the seconds that importing Composer takes."""
+"""Run a script once, under a probe, and read what it has written down."""
 
-import gc
 import json
-import multiprocessing
-import os
-import random
 import signal
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from composer.core import Callback
-from composer.utils import get_composer_env_dict
 
-from composer_ft.checkpoint import optimizer
-from composer_ft.data.shared_memory import remove_stale_segments
+from composer_ft import parallel, tree
+from composer_ft.checkpoint import optimizer, sharded
+from composer_ft.errors import Preempted
+from composer_ft.testing.job import Job
 from composer_ft.testing.probe import Kill, Probe
 
 Script = Callable[[Path, Callback], Any]
@@ -34,48 +29,48 @@ class Launch:
         return [entry[key] for entry in self.journal if key in entry]
 
 
-def launch(script: Script, folder: Path, notes: Path, kill: Kill | None, timeout: float) -> Launch:
-    """Run ``script`` on ``folder``, with its output and journal in the new folder ``notes``."""
-    notes.mkdir(parents=True)
-    get_composer_env_dict()  # Slow the first time in a process, so do it before the fork.
-    process = multiprocessing.get_context("fork").Process(target=_in_child, args=(script, folder, notes, kill))
-    gc.freeze()  # Or the child's first collection would copy every page.
-    try:
-        process.start()
-        process.join(timeout)
-    finally:
-        gc.unfreeze()
-        if (timed_out := process.is_alive()) and process.pid is not None:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.join()
+def launch(script: Script, folder: Path, notes: Path, kill: Kill | None, timeout: float, ranks: int) -> list[Launch]:
+    """Run ``script`` on ``folder``, with each rank's output and journal under the new folder ``notes``."""
+    places = [notes / f"rank-{rank}" if ranks > 1 else notes for rank in range(ranks)]
+    for place in places:
+        place.mkdir(parents=True)
 
-    was_killed = kill is not None and process.exitcode == -signal.SIGKILL
-    if timed_out or (process.exitcode != 0 and not was_killed):
-        how = f"did not end within {timeout:g} s" if timed_out else f"failed with exit code {process.exitcode}"
-        raise AssertionError(f"The script {how}:\n{(notes / 'output').read_text(errors='replace')[-4000:]}")
-    journal = [json.loads(line) for line in (notes / "journal").read_text().splitlines()]
+    def in_rank(rank: int) -> None:
+        _in_child(script, folder, places[rank], kill if kill is not None and rank == (kill.rank or 0) else None)
+
+    with Job(in_rank, ranks, [place / "output" for place in places], notes / "rendezvous") as job:
+        codes = job.wait(timeout)
+    if None in codes or not _are_expected(codes, kill):
+        how = f"did not end within {timeout:g} s" if None in codes else f"failed with exit code {_listed(codes)}"
+        outputs = "\n".join((place / "output").read_text(errors="replace")[-4000:] for place in places)
+        raise AssertionError(f"The script {how}:\n{outputs}")
+    return [_read(place, has_ended=not any(codes)) for place in places]
+
+
+def _are_expected(codes: list[int | None], kill: Kill | None) -> bool:
+    if kill is None or not any(codes):
+        return not any(codes)
+    if kill.signal == signal.SIGKILL:
+        return codes[kill.rank or 0] == -signal.SIGKILL
+    return set(codes) == {Preempted.EXIT_CODE}
+
+
+def _listed(codes: list[int | None]) -> str:
+    return ", ".join(map(str, codes))
+
+
+def _read(notes: Path, has_ended: bool) -> Launch:
+    lines = (notes / "journal").read_text().splitlines() if (notes / "journal").exists() else []
     # The child has just written this file, and the script may return any object.
-    return Launch(journal, None if was_killed else torch.load(notes / "ending", weights_only=False))
+    return Launch(list(map(json.loads, lines)), torch.load(notes / "ending", weights_only=False) if has_ended else None)
 
 
 def _in_child(script: Script, folder: Path, notes: Path, kill: Kill | None) -> None:
-    os.setsid()
-    sys.stdout = sys.stderr = (notes / "output").open("w", buffering=1)
-    for descriptor in (1, 2):
-        os.dup2(sys.stdout.fileno(), descriptor)
-    # OpenMP's threads do not survive a fork.
-    torch.set_num_threads(1)
-    # A real restart does not inherit a random state, so a fork must not either.
-    random.seed()
-    np.random.seed()
-    torch.default_generator.seed()
-
-    remove_stale_segments()  # As importing the trainer does in a new process.
-
     probe = Probe(folder, notes / "journal", kill)
     returned = script(folder, probe)
     if (state := probe.state) is None:
         raise AssertionError("The script must pass its second argument to the trainer, among the callbacks.")
     probe.script_has_ended()
+    parallel.reshard(state)
     ending = {"weights": state.model.state_dict(), "optimizer": optimizer.capture(state), "returned": returned}
-    torch.save(ending, notes / "ending")
+    torch.save(tree.mapped(ending, lambda path, value: sharded.local_part(value)), notes / "ending")

@@ -3,7 +3,7 @@
 import json
 import os
 import resource
-import signal
+import signal as signals
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -17,28 +17,39 @@ import xxhash
 from composer.core import Callback, Event, State
 from composer.loggers import Logger
 
+from composer_ft.checkpoint.attempts import ATTEMPTS
+from composer_ft.checkpoint.lock import LOCK_FILE
+
 _PLACES = ("file", "write", "exit")
 _FILE_OPERATIONS = ("os.mkdir", "os.link", "os.symlink", "os.rename", "os.remove", "os.rmdir")
 _EVENTS_OF_EVERY_START = (Event.INIT, Event.BEFORE_LOAD, Event.AFTER_LOAD)
+_BESIDE_THE_CHECKPOINTS = ((ATTEMPTS,), (LOCK_FILE,), ())
 _TORN_AT_BYTE = 200
 
 
 @dataclass(frozen=True)
 class Kill:
-    """A moment at which to send SIGKILL.
+    """A moment at which to send a signal.
 
     Attributes:
         at: A Composer event such as ``"batch_end"``; ``"file"``, just before an operation that changes the run's
             folder; ``"write"``, part-way through writing a file there; or ``"exit"``, after the script's last line.
         count: Which occurrence within one launch, from 1.
+        signal: With any but SIGKILL, the run must save, exit 75, and repeat no step.
+        rank: The one rank that gets the signal, at its own moment. By default rank 0's moment counts, and every
+            process gets it, loaders' workers too.
     """
 
     at: str
     count: int = 1
+    signal: int = signals.SIGKILL
+    rank: int | None = None
 
     def __post_init__(self) -> None:
         if self.at not in (*_PLACES, *(event.value for event in Event)) or self.count < 1:
             raise ValueError(f"{self} needs a count from 1, and an event's name in lower case or one of {_PLACES}.")
+        if self.at == "write" and (self.signal != signals.SIGKILL or self.rank is not None):
+            raise ValueError(f"{self} cannot be: a torn write always kills every process.")
 
 
 class Probe(Callback):
@@ -46,7 +57,7 @@ class Probe(Callback):
 
     def __init__(self, folder: Path, journal: Path, kill: Kill | None) -> None:
         self.state: State | None = None
-        self._folder = str(folder)
+        self._folder = folder
         self._journal = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self._kill = kill
         self._pid = os.getpid()
@@ -90,12 +101,15 @@ class Probe(Callback):
     def _reach(self, moment: str) -> None:
         self._moments[moment] += 1
         self._write(moment=moment, count=self._moments[moment])
-        if self._kill != Kill(moment, self._moments[moment]):
+        kill = self._kill
+        if kill is None or (kill.at, kill.count) != (moment, self._moments[moment]):
             return
+        self._write(signalled=True)
         if moment != "write":
-            _die()
+            os.kill(0 if kill.rank is None else self._pid, kill.signal)
+            return
         # The kernel cuts the write short at this size and sends SIGXFSZ.
-        signal.signal(signal.SIGXFSZ, _die)
+        signals.signal(signals.SIGXFSZ, _die)
         resource.setrlimit(resource.RLIMIT_FSIZE, (_TORN_AT_BYTE, _TORN_AT_BYTE))
 
     def _audit(self, name: str, arguments: tuple[Any, ...]) -> None:
@@ -104,7 +118,9 @@ class Probe(Callback):
             return
         paths = [os.fsdecode(each) for each in arguments[:2] if isinstance(each, str | bytes | os.PathLike)]
         within_rmtree = name == "os.remove" and arguments[1] not in (None, -1)
-        if within_rmtree or any(f"{path}/".startswith(f"{self._folder}/") for path in paths):
+        inside = [Path(path).relative_to(self._folder) for path in paths if Path(path).is_relative_to(self._folder)]
+        # Records are also written by the clock, which would shift the count.
+        if within_rmtree or any(path.parts[:1] not in _BESIDE_THE_CHECKPOINTS for path in inside):
             self._reach("file")
             if writes:
                 self._is_written = self._is_captured
@@ -116,7 +132,7 @@ class Probe(Callback):
 
 def _die(*_: object) -> None:
     """Take the loader's workers along, as a lost machine would. Each launch leads its own process group."""
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(0, signals.SIGKILL)
 
 
 def _digest(batch: Any) -> str:

@@ -139,7 +139,7 @@ def test_retention_holds_across_restarts_and_torn_writes_go(tmp_path, keep_fit_e
         return batches, len(manifests(folder)), len(list(folder.iterdir())), (folder / "latest-rank0.pt").resolve().name
 
     outcome = KillTest(listing, tmp_path).check(*(Kill("write", count) for count in (1, 4, 5, 6, 9)))
-    assert outcome.returned == (kept, len(kept), len(kept) + 3, "ep4-ba20-rank0.pt")
+    assert outcome.returned == (kept, len(kept), len(kept) + 5, "ep4-ba20-rank0.pt")
 
 
 def test_a_folder_can_be_moved_and_its_link_is_never_trusted(tmp_path):

@@ -1,0 +1,63 @@
+"""Stop early enough for a last step and a save to fit into the job's time."""
+
+import datetime
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+
+import psutil
+
+from composer_ft.preemption.signals import in_notebook
+from composer_ft.spelling import seconds_in
+
+_STEPS_REMEMBERED = 100
+_SLACK = 15.0
+"""Seconds for the launcher's start and the process's exit, or a tenth of the time if that is less."""
+
+
+def parse_limit(limit: str | float | datetime.timedelta | None) -> float | None:
+    if limit is None:
+        return None
+    seconds = limit.total_seconds() if isinstance(limit, datetime.timedelta) else limit
+    seconds = seconds_in(seconds) if isinstance(seconds, str) else seconds  # type: ignore[assignment]
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise ValueError(f"time_limit takes seconds above 0, a timedelta, or a time such as '3h30m', not {limit!r}.")
+    return seconds
+
+
+class Deadline:
+    def __init__(self, start: float, end: float, clock: Callable[[], float] = time.time) -> None:
+        self._end = end - min(_SLACK, max(end - start, 0) / 10)
+        self._clock = clock
+        self._steps: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
+        self._count = 0
+        self._since: float | None = None
+        self.save_seconds = 0.0
+
+    @classmethod
+    def of_this_job(cls, limit: float | None) -> "Deadline":
+        """``limit`` seconds after the process began, or the end of the SLURM job if that comes first."""
+        start = time.time() if in_notebook() else psutil.Process().create_time()
+        slurm = os.environ.get("SLURM_JOB_END_TIME", "")
+        ends = [int(slurm)] if slurm.isdigit() and int(slurm) else []
+        return cls(start, min([*ends, start + (limit or math.inf)]))
+
+    def begin_step(self) -> None:
+        self._since = self._since or self._clock()
+
+    def pause(self) -> None:
+        """What comes until the next step is no part of it."""
+        self._since = None
+
+    def is_near(self) -> bool:
+        """Called wherever the run could stop. Never true before the first step, so that each start gets somewhere."""
+        now = self._clock()
+        if self._since is not None:
+            self._count += 1
+            if self._count == 2:
+                self._steps.clear()  # The first step also compiles and warms up.
+            self._steps.append(now - self._since)
+            self._since = now
+        return bool(self._steps) and now + 2 * (max(self._steps) + self.save_seconds) >= self._end
