@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test benchmark
+.PHONY: demo test soak benchmark
 
 demo: .venv/.demo
 	$(BIN)/composer-ft run yamls/digits.yaml
@@ -11,6 +11,9 @@ test: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+soak: .venv/.test
+	$(BIN)/python -m tests.soak $(ARGS)
 
 benchmark: .venv/.demo
 	$(BIN)/python benchmarks/data_resume.py

@@ -1,9 +1,12 @@
 import logging
 import os
+import signal
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from composer_ft.preemption.signals import STOP_SIGNALS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -11,6 +14,15 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # The data libraries must not ask the network for anything.
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1")
+
+
+@pytest.fixture(autouse=True)
+def signal_handlers():
+    """A trainer that a test leaves open must not decide what Ctrl-C does to the test run."""
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """A tiny model and tiny data that use every source of randomness."""
 
 import datetime
+import json
 import os
 import random
 from itertools import pairwise
@@ -149,6 +150,11 @@ def files_in(folder):
     """All but what every start writes."""
     paths = (path for path in folder.rglob("*") if path.name != "lock" and path.parent.name != "attempts")
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
+
+
+def records(folder):
+    """What each start has left in ``attempts/``, oldest first."""
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("attempts/*.json"))]
 
 
 def payloads(folder):

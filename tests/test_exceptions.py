@@ -1,6 +1,5 @@
 """What an error leaves behind: a record, one error on all ranks, and on request the last completed step."""
 
-import json
 import os
 import resource
 import signal
@@ -63,10 +62,6 @@ def train(folder, fails=None, bad=None, sharded=False, **options):
         return "\n".join([str(error), *getattr(error, "__notes__", ())])
     trainer.close()
     return (parts.weights(trainer), fails.counts, torch.get_rng_state()), log.steps
-
-
-def records(folder):
-    return [json.loads(path.read_text()) for path in sorted(folder.glob("attempts/*.json"))]
 
 
 @pytest.mark.parametrize("event", ["loader", "batch_start", "after_forward", "after_backward", "after_train_batch"])
@@ -181,7 +176,7 @@ def test_every_start_leaves_a_record(folder):
         exit_codes(1, lambda callback=callback: script(callback))
     script()
     parts.trainer(folder).load_latest()
-    found = records(folder)
+    found = parts.records(folder)
     assert [(each["status"], each["reason"], each["first_batch"], each["steps"]) for each in found] == [
         ("killed", None, 0, 2),
         ("stopped", "SIGUSR1", 2, 3),

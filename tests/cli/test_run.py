@@ -1,9 +1,6 @@
-import os
 import re
 import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +8,9 @@ import torch
 from click.testing import CliRunner
 
 from composer_ft.cli import main
+from composer_ft.testing.job import Job
 from tests import parts
+from tests.soak import wait_until
 
 DIGITS = str(Path(__file__).parents[2] / "yamls" / "digits.yaml")
 SHORT = ["stages.0.duration=1ep", "stages.1.duration=5ba", "stages.2.duration=100sp", "save_interval=4ba"]
@@ -25,23 +24,19 @@ def last_state(folder):
     return torch.load(folder / "latest-rank0.pt", weights_only=False)["state"]
 
 
-def test_the_digits_learn_survive_a_kill_and_then_train_nothing(tmp_path):
+def test_the_digits_learn_survive_a_kill_and_then_train_nothing(tmp_path, notices):
     straight = run(tmp_path / "straight").output
     accuracies = [float(value) for value in re.findall(r"held_out MulticlassAccuracy (\S+)", straight)]
     assert len(accuracies) == 3
     assert accuracies[0] < accuracies[1] < 0.9 <= accuracies[2]
 
     folder = tmp_path / "killed"
-    command = [Path(sys.executable).with_name("composer-ft"), "run", DIGITS, f"save_folder={folder}"]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None and not list(folder.glob("*/*-ba400-*")):
-            time.sleep(0.005)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
-    again = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    with Job(lambda rank: run(folder), 1, None, tmp_path) as job:
+        wait_until(lambda: (folder / "manifests" / "000005.json").exists(), "a checkpoint of the second stage")
+    assert job.wait(0) == [-signal.SIGKILL]
+    run(folder)
     assert re.match(
-        r'Restart of .*: skipping finished fit 1 \("four"\).*resuming fit . \(".*"\) at batch', again.stderr
+        r'Restart of .*: skipping finished fit 1 \("four"\).*resuming fit . \(".*"\) at batch', notices()[3]
     )
     parts.assert_same(last_state(folder)["model"], last_state(tmp_path / "straight")["model"])
 

@@ -14,7 +14,7 @@ import torch
 from composer.core import Callback
 from composer.utils import dist
 from datasets.distributed import split_dataset_by_node
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from composer_ft import ResumeWarning, SetupChangedError
@@ -26,6 +26,7 @@ from tests.data import sources
 from tests.data.sources import collate_rows
 from tests.parts import Log, crash
 from tests.ranks import on_ranks
+from tests.test_ranks import assert_goes_on, elastic
 
 
 def one_fit(folder, build, log, duration="12ba", **options):
@@ -159,6 +160,19 @@ def test_each_rank_gets_its_own_place_back(folder, files, name):
     one, other = on_ranks(2, script)
     assert one
     assert not one & other
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_a_streaming_dataset_goes_on_with_another_number_of_ranks(tmp_path, files, ranks):
+    def build():
+        size = 8 // dist.get_world_size()
+        dataset = streaming.StreamingDataset(local=str(files / "shards"), batch_size=size, shuffle=True)
+        plain = parts.Numbered(1000)
+        return DataLoader(dataset, size, collate_fn=lambda rows: default_collate([plain[row["id"]] for row in rows]))
+
+    (reference,) = on_ranks(1, lambda: elastic(tmp_path / "reference", build))
+    on_ranks(2, lambda: elastic(tmp_path / "run", build, crash_at=3))
+    assert_goes_on(on_ranks(ranks, lambda: elastic(tmp_path / "run", build))[0], reference)
 
 
 def hub_sources(folder):

@@ -123,4 +123,4 @@ def test_a_mixture_saved_on_two_ranks_goes_on_with_the_same_samples_on_one(folde
         return log.samples
 
     on_ranks(2, lambda: crash(script, after=5).steps)
-    assert script(Log(), allow_changes=["world_size"]) == stream(mix())[14:30]
+    assert script(Log()) == stream(mix())[14:30]

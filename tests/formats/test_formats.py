@@ -2,9 +2,12 @@
 
 ``format-N/`` is ``script`` stopped at the end of its ninth step. Never regenerate one: add a folder for each new
 format, with ``python -m tests.formats.test_formats``. The script must stay as it is too, so it shares no code.
+``format-N-sharded/`` is the same on two ranks under FSDP2, stopped by SIGTERM within an evaluation.
 """
 
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,13 +15,16 @@ import torch
 from composer.core import Callback
 from composer.models import ComposerClassifier
 from composer.optim import LinearScheduler
+from composer.utils.parallelism import FSDP2Config
 from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from composer_ft import Trainer
 from composer_ft.checkpoint.manifest import FORMAT_VERSION
+from composer_ft.data import ResumableLoader
 from composer_ft.equality import first_difference
 from composer_ft.schedulers import over_run
+from tests.ranks import exit_codes
 
 HERE = Path(__file__).parent
 
@@ -83,5 +89,53 @@ def test_a_committed_run_folder_resumes(tmp_path, version):
     assert (resumed.trained, resumed.steps) == (7, reference.steps)
 
 
+class Evaluations(Callback):
+    def __init__(self, stops):
+        self.stops, self.ended_at = stops, []
+
+    def eval_batch_end(self, state, logger):
+        if self.stops:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def eval_end(self, state, logger):
+        self.ended_at.append(int(state.timestamp.batch))
+
+
+def sharded_script(folder, stops=False, sharded=True):
+    torch.manual_seed(0)
+    model, evaluations = ComposerClassifier(torch.nn.Linear(2, 3), num_classes=3), Evaluations(stops)
+    data = loader(0).dataset
+    trainer = Trainer(
+        model=model,
+        optimizers=torch.optim.Adam(model.parameters(), lr=0.01),
+        callbacks=[evaluations],
+        run_name="pinned",
+        seed=3,
+        save_folder=folder,
+        save_latest_filename=None,
+        autoresume=True,
+        progress_bar=False,
+        eval_dataloader=ResumableLoader(data, 2),
+        eval_interval="3ba",
+        precision="fp32",
+        parallelism_config={"fsdp": FSDP2Config()} if sharded else None,
+    )
+    trainer.fit(train_dataloader=ResumableLoader(data, 2, shuffle=True), duration="1ep")
+    return evaluations.ended_at, model.state_dict()
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+@pytest.mark.filterwarnings("ignore:.*change the bits")
+def test_a_committed_sharded_folder_resumes_with_its_evaluation(tmp_path, version):
+    folder = shutil.copytree(HERE / f"format-{version}-sharded", tmp_path / "run")
+    resumed, reference = (sharded_script(place, sharded=False) for place in (folder, tmp_path / "reference"))
+    assert resumed[0] == reference[0] == [3, 5]
+    torch.testing.assert_close(resumed[1], reference[1])  # Other ranks on another processor round differently.
+
+
 if __name__ == "__main__":
-    script(HERE / f"format-{FORMAT_VERSION}", History(stop_at=9))
+    exit_codes(1, lambda: script(HERE / f"format-{FORMAT_VERSION}", History(stop_at=9)))
+    exit_codes(2, lambda: sharded_script(HERE / f"format-{FORMAT_VERSION}-sharded", stops=True))
+    for written in HERE.glob(f"format-{FORMAT_VERSION}*"):  # These two name the machine.
+        shutil.rmtree(written / "attempts")
+        (written / "lock").unlink()

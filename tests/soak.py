@@ -1,0 +1,142 @@
+"""Send seeded signals and kills at random instants into one run, and check that it ends as if none had come.
+
+python -m tests.soak --signals 200 --ranks 3
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import torch
+from composer.core import Callback
+from composer.optim import CosineAnnealingScheduler
+from composer.utils import dist
+
+from composer_ft.checkpoint.optimizer import capture
+from composer_ft.checkpoint.sharded import local_part
+from composer_ft.cli.startup import nothing_to_lose
+from composer_ft.data import ResumableLoader
+from composer_ft.schedulers import over_fit
+from composer_ft.testing.job import Job
+from composer_ft.tree import mapped
+from tests import parts
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGKILL, signal.SIGKILL)
+MOST_STEPS_A_LAUNCH = 4
+FITS = 3
+
+
+class Watched(Callback):
+    """Shows its progress to the parent, and keeps a launch from running far past its signal."""
+
+    def __init__(self, is_signalled):
+        self.ready, self.steps, self.first = (multiprocessing.Value("i", value) for value in (0, 0, -1))
+        self.is_signalled = multiprocessing.RawValue("b", is_signalled)
+
+    def batch_start(self, state, logger):
+        while self.steps.get_obj().value >= MOST_STEPS_A_LAUNCH and not self.is_signalled.value:
+            time.sleep(0.001)
+
+    def batch_end(self, state, logger):
+        if dist.get_global_rank() == 0:
+            self.steps.get_obj().value += 1
+            self.first.get_obj().value = int(state.timestamp.batch) - self.steps.get_obj().value
+
+
+def train(folder, steps, sharded, watched):
+    with nothing_to_lose(), watched.ready.get_lock():
+        watched.ready.value += 1
+    options = {"save_interval": "3ba", "save_num_checkpoints_to_keep": 2, **(parts.fsdp2() if sharded else {})}
+    evaluation = {"eval_dataloader": ResumableLoader(parts.Numbered(24), 6), "eval_interval": "5ba"}
+    trainer = parts.trainer(
+        folder, watched, net=parts.model(hidden=33, norm=torch.nn.BatchNorm1d), **options, **evaluation
+    )
+    for fit in range(FITS):
+        data = ResumableLoader(parts.Numbered(84, 100 * fit, augment=True), 12, shuffle=True, num_workers=fit % 2)
+        trainer.fit(
+            train_dataloader=data, duration=f"{steps // FITS}ba", schedulers=over_fit(CosineAnnealingScheduler())
+        )
+    state = mapped(capture(trainer.state), lambda path, value: local_part(value))
+    torch.save((parts.weights(trainer), state, torch.get_rng_state()), f"{folder}-{dist.get_global_rank()}.pt")
+
+
+def wait_until(condition, what):
+    give_up = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < give_up, f"Gave up waiting for {what}."
+        time.sleep(0.0005)
+
+
+def alive_in(groups):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(process.pid) in groups and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process.pid)
+    return found
+
+
+def soak(place, signals, ranks=1, sharded=False, seed=0):
+    """Counts of what was sent, and of the steps that were trained twice."""
+    choose, steps, counts, groups = random.Random(seed), (signals + 2) * (MOST_STEPS_A_LAUNCH + 2), Counter(), []
+
+    def launch(name, watched):
+        notes = place / f"launch-{len(groups)}"
+        notes.mkdir()
+        outputs = [notes / f"rank-{rank}.txt" for rank in range(ranks)]
+        job = jobs.enter_context(
+            Job(lambda rank: train(place / name, steps, sharded, watched), ranks, outputs, notes / "store")
+        )
+        groups.append(job.group)
+        wait_until(lambda: watched.ready.get_obj().value == ranks, "the start")
+        return job, notes
+
+    with contextlib.ExitStack() as jobs:
+        assert launch("reference", Watched(is_signalled=True))[0].wait(3600) == [0] * ranks
+        reached, may_lose_steps = 0, False
+        for number in [*(choose.choice(SIGNALS) for _ in range(signals)), None]:
+            job, notes = launch("run", watched := Watched(is_signalled=number is None))
+            if number is not None:
+                # An instant in the start-up, or shortly after one of the first steps.
+                after_steps, target = choose.randrange(MOST_STEPS_A_LAUNCH), choose.randrange(-ranks, ranks)
+                wait_until(lambda: watched.steps.get_obj().value >= after_steps, f"a step in {notes}")  # noqa: B023
+                time.sleep(choose.uniform(0, 0.02 if after_steps else 0.15) * ranks)
+                os.kill(-job.group if target < 0 else job.processes[target].pid, number)
+                watched.is_signalled.value = True
+                counts[number.name] += 1
+            codes = job.wait(3600 if number is None else 60)
+            assert None not in codes, f"A rank hangs in {notes}."
+            first, trained = watched.first.get_obj().value, watched.steps.get_obj().value
+            if number not in (None, signal.SIGKILL):
+                # A rank that leaves during the start-up makes the others fail, but then nothing is lost.
+                assert set(codes) == {75} or (75 in codes and not trained), f"Exit codes {codes} in {notes}."
+            if trained:
+                assert first == reached or (may_lose_steps and 0 < reached - first <= 3), f"Steps were lost in {notes}."
+                counts["steps trained twice"] += reached - first
+                reached, may_lose_steps = first + trained, False
+            may_lose_steps |= number == signal.SIGKILL
+        assert (codes, reached) == ([0] * ranks, steps)
+        # The workers of a rank that was killed alone notice within 5 seconds.
+        wait_until(lambda: not alive_in(groups), "all processes to end")
+    for rank in range(ranks):
+        parts.assert_same(*(torch.load(place / f"{name}-{rank}.pt") for name in ("run", "reference")))
+    return {"steps": steps, **counts}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for option, default in (("--signals", 200), ("--ranks", 1), ("--seed", 0)):
+        parser.add_argument(option, type=int, default=default)
+    parser.add_argument("--sharded", action="store_true", help="use FSDP2")
+    scratch = tempfile.mkdtemp(prefix="soak-")  # It stays if the run fails.
+    print("Bit-identical, and no process is left:", soak(Path(scratch), **vars(parser.parse_args())))
+    shutil.rmtree(scratch)
