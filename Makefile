@@ -17,6 +17,7 @@ soak: .venv/.test
 
 benchmark: .venv/.demo
 	$(BIN)/python benchmarks/data_resume.py
+	$(BIN)/python benchmarks/many_stages.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

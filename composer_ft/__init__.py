@@ -16,7 +16,7 @@ from composer_ft.errors import (
 )
 
 if TYPE_CHECKING:
-    from composer_ft import callbacks, data, schedulers, testing
+    from composer_ft import algorithms, callbacks, data, schedulers, testing
     from composer_ft.callbacks import FitTracker
     from composer_ft.trainer import Trainer
 
@@ -29,6 +29,7 @@ __all__ = [
     "SetupChangedError",
     "StaleWeightsError",
     "Trainer",
+    "algorithms",
     "callbacks",
     "data",
     "schedulers",

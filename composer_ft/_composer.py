@@ -283,10 +283,6 @@ def fix_buckets(ddp: Any) -> None:
         ddp.register_comm_hook(hook_state, hook)
 
 
-def finds_unused_parameters(trainer: composer.Trainer) -> bool:
-    return bool(trainer._find_unused_parameters)
-
-
 def shared_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 

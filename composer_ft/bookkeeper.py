@@ -1,6 +1,7 @@
 """Keep the ledger in step with a trainer's ``State``. ``FitTracker`` and ``Trainer`` both work through this."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -61,6 +62,7 @@ class Bookkeeper:
         self._last_loader: Iterable[Any] | None = None
         self._loader_label: str | None = None
         self._setting_first_rate = False
+        self._readings: dict[str, tuple[tuple[Any, ...], Reading]] = {}
         self._epoch_end_owed: tuple[Time, Time] | None = None
 
     @property
@@ -140,7 +142,7 @@ class Bookkeeper:
         if was_batch:
             self._last_step = state.previous_timestamp
         self.progress = Progress.of(state)
-        total, record = self.ledger.total_duration, self.record
+        total, record = self.ledger.budget, self.record
         if not was_batch and record.stop_at.unit == "tok" and int(state.timestamp.token) == record.start.token:
             raise ValueError(
                 "This duration is in tokens, but a whole epoch had none, so the fit would never end. "
@@ -185,6 +187,11 @@ class Bookkeeper:
         self.is_open = False
         self._last_loader = state.dataloader
 
+    def reopen(self) -> None:
+        """The call has raised after its fit had ended. The next call is a retry, and must meet the same record."""
+        self.position -= 1
+        self.is_open = True
+
     def stay(self, state: State) -> None:
         """Undo what a call that trains nothing did to the clock."""
         if self.position:
@@ -215,10 +222,17 @@ class Bookkeeper:
             state.max_duration, state.dataloader_len = self._epoch_end_owed
             self._epoch_end_owed = None
 
-    def fit_reading(self, state: State) -> Reading:
-        return clock.fit_reading(self.record, to_stamp(state.timestamp))
+    def showing(self, span: str, state: State) -> AbstractContextManager[None]:
+        """Within the block, ``state`` reads the clock of the ``fit`` or of the ``run``."""
+        # An algorithm asks at every event, but the time moves only once a step.
+        key = state.timestamp, self.record, self._setting_first_rate
+        known = self._readings.get(span)
+        if known is None or any(one is not other for one, other in zip(known[0], key, strict=True)):
+            reading = clock.fit_reading(key[1], to_stamp(key[0])) if span == "fit" else self._run_reading(state)
+            known = self._readings[span] = key, reading
+        return clock.shown(state, known[1])
 
-    def run_reading(self, state: State) -> Reading:
+    def _run_reading(self, state: State) -> Reading:
         record, moment, horizon = self.record, to_stamp(state.timestamp), self.record.horizon
         if horizon is None:
             raise ResumeError(

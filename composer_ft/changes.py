@@ -21,6 +21,7 @@ ALLOWABLE = (
     "batch_size",
     "data",
     "duration",
+    "early_stop",
     "lr",
     "model",
     "name",

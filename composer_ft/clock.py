@@ -1,6 +1,7 @@
 """Show Composer's ``State`` on a fit's clock or on the run's, so that Composer's own code works unchanged."""
 
 import datetime
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -20,6 +21,10 @@ class Reading:
     end: Span
     epoch_length: int | None
 
+    @functools.cached_property
+    def timestamp(self) -> Timestamp:
+        return to_timestamp(self.now)
+
 
 class Clocked:
     """Marks a scheduler that reads one of these clocks, and so has no rate before its fit is open."""
@@ -28,8 +33,16 @@ class Clocked:
     scheduler: Callable[..., float]
 
 
+SPAN = "_composer_ft_clock"
+"""The attribute that names an algorithm's clock."""
+
+
+def span_of(algorithm: object) -> str | None:
+    return getattr(algorithm, SPAN, None)
+
+
 def shown(state: State, reading: Reading) -> AbstractContextManager[None]:
-    return _composer.other_clock(state, to_timestamp(reading.now), to_time(reading.end), reading.epoch_length)
+    return _composer.other_clock(state, reading.timestamp, to_time(reading.end), reading.epoch_length)
 
 
 def fit_reading(record: FitRecord, moment: Stamp) -> Reading:

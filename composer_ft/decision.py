@@ -47,6 +47,7 @@ class Rules:
     """Whether the total may change freely, as a fit that has begun keeps its ``over_run`` horizon."""
     run: str = "this run"
     """How messages name the run."""
+    in_order: str = "Calls meet the saved fits in order: a restart must not insert, remove, reorder or skip a fit()."
 
     def cure(self, keys: Collection[str]) -> str:
         option = option_for({*self.allowed, *keys})
@@ -76,11 +77,11 @@ def decide(ledger: Ledger, index: int, call: Call, rules: Rules) -> Decision:
 
     saved = ledger.records[index]
     is_last = index == len(ledger.records) - 1
-    can_go_on = not saved.finished or (is_last and not saved.stopped_early)
+    can_go_on = saved.can_go_on(is_last)
     differences = compare(saved.accepted_setup or saved.setup, call.setup)
     bits = [change for change in differences if change.key in _only_bits(call)]
     changes = [change for change in differences if change.key not in _only_bits(call)]
-    _refuse_unless_allowed(saved, index, changes, can_go_on, rules)
+    refuse_unless_allowed(saved, index, changes, can_go_on, rules)
 
     changed = {change.key for change in compare(saved.setup, call.setup)}
     log = [{"batch": saved.now.batch, **vars(change)} for change in changes]
@@ -120,7 +121,7 @@ def settle_total(saved: Span | None, given: Span | None, rules: Rules) -> Span |
 
 
 def budget_spent(ledger: Ledger, record: FitRecord) -> bool:
-    return ledger.total_duration is not None and record.on_run_clock(record.now).reached(ledger.total_duration)
+    return ledger.budget is not None and record.on_run_clock(record.now).reached(ledger.budget)
 
 
 def _only_bits(call: Call) -> set[str]:
@@ -200,7 +201,7 @@ def _go_on(
 def _within_budget(ledger: Ledger, record: FitRecord, index: int, end: Span) -> tuple[FitRecord, list[str]]:
     """Aim the fit at ``end`` or at the budget's end, whichever is known to come first."""
     warnings = []
-    if total := ledger.total_duration:
+    if total := ledger.budget:
         limit = Span(record.start.count(total.unit) + record.run_start.until(total).value, total.unit)
         if _known_to_come_first(limit, end, record):
             warnings.append(
@@ -218,7 +219,7 @@ def _known_to_come_first(one: Span, other: Span, record: FitRecord) -> bool:
     return to_one is not None and to_other is not None and to_one < to_other
 
 
-def _refuse_unless_allowed(saved: FitRecord, index: int, changes: list[Change], can_go_on: bool, rules: Rules) -> None:
+def refuse_unless_allowed(saved: FitRecord, index: int, changes: list[Change], can_go_on: bool, rules: Rules) -> None:
     keys = {change.key for change in changes}
     if "duration" in keys and not can_go_on:
         why = "was stopped early" if saved.stopped_early else "later fits build on it"
@@ -236,7 +237,7 @@ def _refuse_unless_allowed(saved: FitRecord, index: int, changes: list[Change], 
             "Those of composer_ft.data.ResumableLoader and of a StreamingDataset do not."
         )
     elif keys & {"name", "data", "duration"}:
-        cure += "\nCalls meet the saved fits in order: a restart must not insert, remove, reorder or skip a fit()."
+        cure += f"\n{rules.in_order}"
     raise SetupChangedError(
         f"Cannot resume {saved.title(index)} of {rules.run} at batch {saved.now.batch:,}: its set-up changed.\n"
         f"{side_by_side(changes)}\n{cure}"

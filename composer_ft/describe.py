@@ -17,7 +17,8 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from composer_ft import _composer
 from composer_ft.changes import BITS, Setup
-from composer_ft.clock import Clocked, epoch_length
+from composer_ft.clock import Clocked, epoch_length, span_of
+from composer_ft.data.finished import FinishedData
 from composer_ft.data.held import outer_variables
 from composer_ft.data.identity import dataset_of, describe_data
 from composer_ft.first_sight import at_first_sight
@@ -75,6 +76,8 @@ def describe_fit(state: State, groups: Groups, with_structure: bool) -> Setup:
             if name not in RATE_KEYS:
                 setup[BITS if name in _KERNEL_CHOICES else "optimizer"][name + suffix] = value
 
+    if isinstance(state.dataloader, FinishedData):
+        return {key: setup[key] for key in ("seed", "optimizer", "lr")}
     if with_structure:
         setup["optimizer"]["tensors in each group"] = [len(group["params"]) for group in optimizer.param_groups]
         trainable = sum(parameter.numel() for parameter in state.model.parameters() if parameter.requires_grad)
@@ -105,7 +108,8 @@ def _describe_all(label: str, values: Sequence[Any]) -> dict[str, Any]:
 @at_first_sight
 def describe_object(value: Any) -> dict[str, str]:
     """An object's name under the key ``""``, and its constructor's arguments by their paths."""
-    return {"": type(value).__name__} | _describe(value, _MAX_DEPTH)
+    described = {"": type(value).__name__} | _describe(value, _MAX_DEPTH)
+    return described | {"": f"over_{span}({described['']})"} if (span := span_of(value)) else described
 
 
 @at_first_sight

@@ -53,6 +53,10 @@ class FitRecord:
     def on_run_clock(self, moment: Stamp) -> Stamp:
         return moment.moved(self.start, to=self.run_start)
 
+    def can_go_on(self, is_last: bool) -> bool:
+        """Whether a longer duration could still be trained."""
+        return not self.finished or (is_last and not self.stopped_early)
+
     def title(self, index: int) -> str:
         return f"fit {index + 1}" + (f' ("{self.name}")' if self.name else "")
 
@@ -67,6 +71,12 @@ class Ledger:
     load_path: str | None = None
     calls_before_fit: list[str] = field(default_factory=list)
     """Methods such as ``eval`` that the script called on the untrained model."""
+    has_budget: bool = True
+    """Whether ``total_duration`` also cuts fits short. A curriculum's is only the horizon of ``over_run``."""
+
+    @property
+    def budget(self) -> Span | None:
+        return self.total_duration if self.has_budget else None
 
     def fit_ends(self) -> set[int]:
         return {record.checkpoint for record in self.records if record.checkpoint is not None}

@@ -53,20 +53,26 @@ class GradientSync:
         self._is_ddp = dist.get_world_size() > 1 and state.fsdp_config is None
         # Holding the tensors keeps their ids from being used again.
         self._known = {id(each): each for each in state.model.parameters()} if self._is_ddp else {}
-        self._trainable: list[int] | None = None
+        self._built_for: tuple[list[int], bool] | None = None
 
-    def follow(self, state: State, find_unused_parameters: bool) -> None:
+    def forget(self) -> None:
+        """After an error, DDP may still be waiting for the gradients of the step that failed."""
+        self._built_for = None
+
+    def follow(self, state: State) -> None:
         if not self._is_ddp:
             return
         parameters = list(state.model.parameters())
         trainable = [id(each) for each in parameters if each.requires_grad]
-        if trainable == self._trainable or not trainable:
+        find_unused = any(algorithm.find_unused_parameters for algorithm in state.algorithms)
+        if (trainable, find_unused) == self._built_for or not trainable:
             return
         with torch.no_grad():
             for parameter in parameters:
                 if id(parameter) not in self._known:
                     dist.broadcast(parameter.detach(), src=0)  # Each rank has drawn its own first weights.
         if not isinstance(state.model, DistributedDataParallel):
-            state.model = prepare_ddp_module(state.model, find_unused_parameters)
+            state.model = prepare_ddp_module(state.model, find_unused)
+        vars(state.model)["find_unused_parameters"] |= find_unused
         _composer.fix_buckets(state.model)
-        self._known, self._trainable = {id(each): each for each in parameters}, trainable
+        self._known, self._built_for = {id(each): each for each in parameters}, (trainable, find_unused)

@@ -11,8 +11,7 @@ from composer_ft.bookkeeper import Bookkeeper, Progress, replaces_optimizer, res
 from composer_ft.callbacks import FitTracker, Preemption
 from composer_ft.checkpoint import hooks, optimizer, payload
 from composer_ft.checkpoint.payload import Snapshot
-from composer_ft.data.identity import is_same_for_any_ranks
-from composer_ft.data.position import DataPosition
+from composer_ft.data.position import DataPosition, shared_by_all_ranks
 from composer_ft.decision import Action, Decision
 from composer_ft.notices import warn
 
@@ -83,9 +82,10 @@ class Restore:
             if snapshot.resume:
                 optimizer.restore_wrapped(state, snapshot.resume["wrapped"])
         payload.restore_loop_state(state, snapshot)
-        shared = snapshot.resume.get("ranks", [{}])[0] if is_same_for_any_ranks(data.cursor.loader) else {}
-        # After a change of world size, only a position that all ranks share still means something.
-        if position := (snapshot.of_this_rank or shared).get("data"):
+        position = snapshot.of_this_rank.get("data")
+        if position is None and snapshot.resume:
+            position = shared_by_all_ranks(snapshot.resume["ranks"][0]["data"])
+        if position is not None:
             data.load_state_dict(position, changed)
         else:
             data.take_over(snapshot.state.get("dataset_state", {}).get("train"))

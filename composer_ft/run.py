@@ -56,7 +56,7 @@ class Run:
         self._in_eval_mode: list[str] | None = None
         self._loader_error: Exception | None = None
         self._last_fit_of: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
-        self._optimizer_is_back = False
+        self._optimizer_is_back = self._is_within_a_step = False
 
     def fit(self, trainer: composer.Trainer, name: str | None, more_setup: Setup, train: Callable[[], None]) -> None:
         with self._holding_the_folder(trainer.state):
@@ -66,6 +66,9 @@ class Run:
         """After a fit has raised, make the next call resume it: from its checkpoint if it has one, else from memory."""
         keeper = self.keeper
         assert keeper.progress is not None
+        if self._is_within_a_step and state.fsdp_config is not None:
+            raise ResumeError("FSDP cannot go on after an error within a step. Start the script again: it will resume.")
+        self._gradients.forget()
         ledger = None if self.folder is None else self.folder.ledger()
         if ledger is not None and len(ledger.records) > keeper.position:
             keeper.ledger.records[keeper.position :] = ledger.records[keeper.position :]
@@ -136,7 +139,7 @@ class Run:
             keeper.stay(state)
             return
         assert keeper.call is not None
-        self._gradients.follow(state, _composer.finds_unused_parameters(trainer))
+        self._gradients.follow(state)
         self.data.meet_fit(state, keeper.position, is_same_pass=not keeper.call.new_loader)
         optimizer = state.optimizers[0]
         self._optimizer_is_back = self._last_fit_of.get(optimizer, keeper.position) < keeper.position - 1
@@ -222,8 +225,10 @@ class Run:
         if event is Event.FIT_START:
             self._after_fit_start(trainer)
             return
+        if event in (Event.BEFORE_TRAIN_BATCH, Event.AFTER_TRAIN_BATCH):
+            self._is_within_a_step = event is Event.BEFORE_TRAIN_BATCH
         if event is Event.BEFORE_TRAIN_BATCH:
-            self._gradients.follow(trainer.state, _composer.finds_unused_parameters(trainer))
+            self._gradients.follow(trainer.state)
         if self.saver is not None:
             self.saver.after_event(event, trainer.state)
 

@@ -17,10 +17,10 @@ from composer_ft.checkpoint.rollback import Rollback
 from composer_ft.errors import CheckpointError, ResumeError
 from composer_ft.ledger import FitRecord
 from composer_ft.notices import say, warn
+from composer_ft.preemption.signals import NOTHING_LOST
 from composer_ft.tenure import Tenure
 
 _OPTIMIZER_STATE = [("optimizers",), ("resume", "wrapped")]
-_NOTHING_LOST = "No step is lost."
 
 
 class Saver:
@@ -50,19 +50,20 @@ class Saver:
             yield
             if self._has_stepped:
                 self._stop_if_asked(state)
+            requests.listener.defers = False
+            if requests.listener.received is not None:  # It came after the ranks had last agreed.
+                requests.listener.answer()
         except Exception as error:
             received = requests.listener.received
             if received is not None and not self._has_stepped and not isinstance(error, ResumeError):
                 # The same signal has ended ranks that were not yet within the fit.
-                raise requests.listener.stop(received.name, _NOTHING_LOST) from error
+                raise requests.listener.stop(received.name, NOTHING_LOST) from error
             if self.on_exception and self._has_stepped and not isinstance(error, CheckpointError):
                 self._save_after(error, state)
             raise
         finally:
             self._rollback, self._can_leave_evaluation = None, False
             requests.end_fit()
-        if (received := requests.listener.received) is not None:  # It came after the ranks had last agreed.
-            raise requests.listener.stop(received.name, _NOTHING_LOST)
 
     def begin_fit(self, state: State) -> None:
         """Called when the state of a fit that trains is in place."""
@@ -175,7 +176,7 @@ class Saver:
         """For moments at which all is saved."""
         self._when.owed |= self._requests.agree(state)
         if self._requests.reason is not None:
-            raise self._requests.stop(_NOTHING_LOST)
+            raise self._requests.stop(NOTHING_LOST)
 
     def _stop_if_agreed(self, remark: str = "") -> None:
         if self._requests.reason is not None:

@@ -1,43 +1,57 @@
-"""Schedulers that read their horizon from the ledger."""
+"""Schedulers and algorithms that read their time and horizon from the ledger."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal, TypeVar, overload
 
-from composer.core import State, Time
+from composer.core import Algorithm, Event, State, Time
 from composer.optim import ComposerScheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from composer_ft import _composer, clock
+from composer_ft.bookkeeper import Bookkeeper
 from composer_ft.callbacks.fit_tracker import keeper_among
 from composer_ft.errors import ResumeError
 
 __all__ = ["WarmupStableDecayScheduler", "over_fit", "over_run"]
 
+AnyAlgorithm = TypeVar("AnyAlgorithm", bound=Algorithm)
 
-def over_fit(scheduler: Callable[..., float]) -> ComposerScheduler:
+
+@overload
+def over_fit(scheduler: AnyAlgorithm) -> AnyAlgorithm: ...
+@overload
+def over_fit(scheduler: Callable[..., float]) -> ComposerScheduler: ...
+def over_fit(scheduler: Any) -> Any:
     """Run a Composer scheduler on the clock of each fit: time starts at 0, and ``1dur`` is the fit's length.
 
     Example:
         >>> trainer.fit(train_dataloader=code, duration="5000ba", schedulers=over_fit(LinearScheduler()))
 
     Args:
-        scheduler: Any of Composer's schedulers, or a function of ``state`` or of ``state, ssr``.
+        scheduler: Any of Composer's schedulers, or a function of ``state`` or of ``state, ssr``. Or an
+            algorithm, which is put on that clock in place and returned.
     """
-    return _Over("fit", scheduler)
+    return _put_on("fit", scheduler) if isinstance(scheduler, Algorithm) else _Over("fit", scheduler)
 
 
-def over_run(scheduler: Callable[..., float]) -> ComposerScheduler:
+@overload
+def over_run(scheduler: AnyAlgorithm) -> AnyAlgorithm: ...
+@overload
+def over_run(scheduler: Callable[..., float]) -> ComposerScheduler: ...
+def over_run(scheduler: Any) -> Any:
     """Run a Composer scheduler on the clock of the run: one curve across all fits, and ``1dur`` is ``total_duration``.
 
     Example:
         >>> trainer = Trainer(model=model, total_duration="8000ba", schedulers=over_run(CosineAnnealingScheduler()))
 
     Args:
-        scheduler: Any of Composer's schedulers, or a function of ``state`` or of ``state, ssr``.
+        scheduler: Any of Composer's schedulers, or a function of ``state`` or of ``state, ssr``. Or an
+            algorithm, which is put on that clock in place and returned.
     """
-    return _Over("run", scheduler)
+    return _put_on("run", scheduler) if isinstance(scheduler, Algorithm) else _Over("run", scheduler)
 
 
 class _Over(ComposerScheduler, clock.Clocked):
@@ -56,14 +70,34 @@ class _Over(ComposerScheduler, clock.Clocked):
     def __call__(self, state: State, ssr: float = 1.0) -> float:
         if ssr != 1.0 and not self._takes_ratio:
             raise ValueError(f"scale_schedule_ratio needs a scheduler that takes (state, ssr), not {self.scheduler!r}.")
-        if (keeper := keeper_among(state.callbacks)) is None:
-            raise ResumeError(
-                f"over_{self.span} needs a ledger. Use composer_ft.Trainer, or add a FitTracker callback."
-            )
+        keeper = _keeper_for(self.span, state)
         if not keeper.is_open:
             return 1.0  # Composer asks before the fit has a record. The first rate is set when the fit opens.
-        with clock.shown(state, keeper.fit_reading(state) if self.span == "fit" else keeper.run_reading(state)):
+        with keeper.showing(self.span, state):
             return self.scheduler(state, ssr) if self._takes_ratio else self.scheduler(state)
+
+
+def _put_on(span: str, algorithm: AnyAlgorithm) -> AnyAlgorithm:
+    """In place and not in a wrapper, since Composer orders, saves and finds algorithms by their class."""
+    if clock.span_of(algorithm) is not None:
+        raise TypeError(f"This {type(algorithm).__name__} is on the {clock.span_of(algorithm)}'s clock already.")
+    methods = {name: functools.partial(_on_clock, span, name, algorithm) for name in ("match", "apply")}
+    vars(algorithm).update(methods, **{clock.SPAN: span})
+    return algorithm
+
+
+def _on_clock(span: str, method: str, algorithm: Algorithm, event: Event, state: State, *more: Any) -> Any:
+    call, keeper = getattr(type(algorithm), method), _keeper_for(span, state)
+    if not keeper.is_open:
+        return call(algorithm, event, state, *more)
+    with keeper.showing(span, state):
+        return call(algorithm, event, state, *more)
+
+
+def _keeper_for(span: str, state: State) -> Bookkeeper:
+    if (keeper := keeper_among(state.callbacks)) is None:
+        raise ResumeError(f"over_{span} needs a ledger. Use composer_ft.Trainer, or add a FitTracker callback.")
+    return keeper
 
 
 _DECAY_SHAPES: dict[str, Callable[[float], float]] = {

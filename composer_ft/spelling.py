@@ -1,6 +1,11 @@
 """Values as people type them. It needs no torch."""
 
+import difflib
 import re
+from collections.abc import Iterable
+from decimal import Decimal
+
+from composer_ft.notices import some
 
 _SECONDS_IN = {
     **dict.fromkeys(("d", "day", "days"), 86400),
@@ -9,6 +14,17 @@ _SECONDS_IN = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
 }
 _PART = r"(\d[\d_]*(?:\.\d+)?)\s*([a-z]+)\s*"
+_UNIT_OF_WORD = {
+    **dict.fromkeys(("ep", "epoch", "epochs"), "ep"),
+    **dict.fromkeys(("ba", "batch", "batches", "step", "steps"), "ba"),
+    **dict.fromkeys(("sp", "sample", "samples"), "sp"),
+    **dict.fromkeys(("tok", "token", "tokens"), "tok"),
+    "dur": "dur",
+}
+_FACTORS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_TRAINING_TIME = re.compile(
+    rf"((?:\d[\d_]{{0,30}}(?:\.\d*)?|\.\d+)(?:e[+-]?\d\d?)?)\s*([kmbt])??\s*({'|'.join(_UNIT_OF_WORD)})"
+)
 
 
 def seconds_in(text: str) -> float | None:
@@ -18,3 +34,19 @@ def seconds_in(text: str) -> float | None:
     if not parts or any(unit not in _SECONDS_IN for _, unit in parts):
         return None
     return sum(float(amount.replace("_", "")) * _SECONDS_IN[unit] for amount, unit in parts)
+
+
+def training_time(text: str) -> str | None:
+    """Composer's spelling of a time such as ``10 epochs``, ``1e6tok`` or ``2B tok``, or None if it is no such time."""
+    match = _TRAINING_TIME.fullmatch(text.strip().lower())
+    if match is None:
+        return None
+    amount, unit = Decimal(match[1].replace("_", "")) * _FACTORS[match[2] or ""], _UNIT_OF_WORD[match[3]]
+    return f"{amount.normalize():f}{unit}"
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> str:
+    known = sorted(choices)
+    near = difflib.get_close_matches(str(name), known, n=1)
+    hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {some(known, 40)}." if known else "There are none."
+    return f"unknown {what} {name!r}. {hint}"

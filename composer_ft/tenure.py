@@ -102,11 +102,11 @@ class Tenure:
         if holder := self._try_lock():
             reason = f"{self.folder.name} is in use by {holder}"
         elif self.team.first("Reading the folder", self.folder.has_moved_on):
-            reason = f"another process has saved to {self.folder.name} since this one read it"
+            reason = f"another process has saved to {self.folder.name} since this trainer was built"
         else:
             return
         say(f"Nothing is trained, as {reason}. Run the same command again once that one has ended.")
-        self.requests.listener.has_stopped = True
+        self.requests.listener.mark_stopped()
         raise Preempted(reason)
 
     def _release(self) -> None:

@@ -31,7 +31,7 @@ from composer_ft.tenure import Tenure
 # A script builds its StreamingDataset before its trainer, so the import is the only moment early enough.
 remove_stale_segments()
 
-_DIST_TIMEOUT = inspect.signature(composer.Trainer).parameters["dist_timeout"].default
+DIST_TIMEOUT = inspect.signature(composer.Trainer).parameters["dist_timeout"].default
 
 
 class Trainer(_composer.SeamedTrainer):
@@ -86,7 +86,7 @@ class Trainer(_composer.SeamedTrainer):
         self._fit_name: str | None = None
         self._calls_before_fit = 0
         self._has_loaded_latest = False
-        ranks.join(stock.get("device"), stock.get("dist_timeout", _DIST_TIMEOUT))
+        ranks.join(stock.get("device"), stock.get("dist_timeout", DIST_TIMEOUT))
 
         tenure = None
         if save_folder is not None:
@@ -185,11 +185,13 @@ class Trainer(_composer.SeamedTrainer):
         if optimizers is not None:
             self._replace_optimizer(optimizers, stock)
         self._fit_name = name
-        before = state.timestamp, state.max_duration
+        before, position = (state.timestamp, state.max_duration), keeper.position
         try:
             super().fit(**stock)
         except BaseException:
-            if not keeper.is_open:
+            if keeper.position > position and self._run.folder is not None:
+                keeper.reopen()
+            elif keeper.position == position and not keeper.is_open:
                 state.timestamp, state.max_duration = before
             raise
         finally:
@@ -200,13 +202,12 @@ class Trainer(_composer.SeamedTrainer):
         run = self._run
         # A folder of its own, as reading the newest checkpoint must not change what this run goes on from.
         folder = None if run.folder is None else RunFolder(run.folder.options, self.state.run_name, run.team)
-        if folder is None or not folder.open():
+        if folder is None or (snapshot := folder.load_newest_of_a_live_run(self.state)) is None:
             raise CheckpointError(
                 f"There is no checkpoint in {folder.name if folder else 'a run without save_folder'}."
             )
         assert run.tenure is not None
         run.tenure.only_reads()
-        snapshot = folder.load_newest(self.state)
         restore_for_inference(self.state, self.logger, snapshot, f"the newest checkpoint in {folder.name}", run.strict)
         self.state.timestamp = to_timestamp(takeover.stamp_of(snapshot))
         self._has_loaded_latest = True

@@ -1,6 +1,7 @@
 import logging
 import os
 import signal
+import tempfile
 
 import pytest
 import torch
@@ -12,8 +13,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 torch.set_num_threads(1)
-# The data libraries must not ask the network for anything.
-os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1")
+# The data libraries must not ask the network for anything. Only the pretrained models are downloaded.
+os.environ.update(HF_DATASETS_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1", TOKENIZERS_PARALLELISM="false")
+_CACHE = tempfile.TemporaryDirectory(prefix="composer_ft-tests-")
+os.environ["HF_DATASETS_CACHE"] = _CACHE.name
 
 
 @pytest.fixture(autouse=True)

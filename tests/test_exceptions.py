@@ -1,5 +1,6 @@
 """What an error leaves behind: a record, one error on all ranks, and on request the last completed step."""
 
+import contextlib
 import os
 import resource
 import signal
@@ -11,7 +12,7 @@ from composer.algorithms import EMA, SAM
 from composer.core import Callback
 from composer.utils import dist
 
-from composer_ft import CheckpointError
+from composer_ft import CheckpointError, ResumeError
 from composer_ft.data import ResumableLoader
 from tests import parts
 from tests.parts import Crash, Log, Sends
@@ -193,3 +194,27 @@ def test_a_record_that_cannot_be_written_does_not_stop_the_run(folder):
     folder.mkdir()
     (folder / "attempts").touch()
     assert train(folder)[1] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_fit_called_again_after_an_error_within_a_step_is_exact_or_refused(tmp_path, sharded):
+    def script(folder, fails):
+        options = {
+            "net": parts.model(hidden=33),
+            "device_train_microbatch_size": 4,
+            **(parts.fsdp2() if sharded else {}),
+        }
+        trainer, data = parts.trainer(folder, fails, **options), ResumableLoader(parts.Numbered(60), 12)
+        with contextlib.suppress(Crash):
+            trainer.fit(train_dataloader=data, duration="1ep")
+        if fails.event is not None:
+            fails.event = None
+            trainer.fit(train_dataloader=data, duration="1ep", device_train_microbatch_size=4)
+        return parts.weights(trainer)
+
+    def both():
+        with pytest.raises(ResumeError, match="Start the script again") if sharded else contextlib.nullcontext():
+            retried = script(tmp_path / "run", Fails("after_forward", ranks=range(3)))
+            parts.assert_same(retried, script(tmp_path / "reference", Fails()))
+
+    on_ranks(3, both)

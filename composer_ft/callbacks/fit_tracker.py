@@ -95,6 +95,8 @@ class FitTracker(Callback):
         state.callbacks = [self, *(other for other in state.callbacks if other is not self)]
         if not self._keeper.driven_by_trainer and _savers(state) and requests_among(state.callbacks) is None:
             Preemption().init(state, logger)
+        if (requests := requests_among(state.callbacks)) is not None:
+            requests.after_a_fit = self._reopen
 
     def before_load(self, state: State, logger: Logger) -> None:
         self._groups_before_load = [dict(group) for each in state.optimizers for group in each.param_groups]
@@ -174,6 +176,10 @@ class FitTracker(Callback):
     def close(self, state: State, logger: Logger) -> None:
         self._keeper.on_close()
         self._keeper.warn_of_unreached_fits()
+
+    def _reopen(self) -> None:
+        if self._decision is not None and self._decision.action is not Action.NOTHING:
+            self._keeper.reopen()
 
     def _rewind_failed_fit(self, state: State) -> None:
         """Composer has already counted this call's duration from where the failed one stopped."""

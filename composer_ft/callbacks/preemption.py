@@ -14,6 +14,7 @@ from composer_ft import _composer, clock
 from composer_ft.preemption import signals as signal_handling
 from composer_ft.preemption.deadline import parse_limit
 from composer_ft.preemption.requests import Requests
+from composer_ft.preemption.signals import NOTHING_LOST
 from composer_ft.preemption.spot import SpotWatch
 
 
@@ -46,7 +47,7 @@ class Preemption(Callback):
         spot = None if spot_notices is None else SpotWatch(spot_notices, metadata_url)
         self._requests = Requests(signal_handling.parse(signals), parse_limit(time_limit), spot)
         self._saver: CheckpointSaver | None = None
-        self._owes_save = False
+        self._owes_save = self._has_stepped = False
 
     def init(self, state: State, logger: Logger) -> None:
         if any(isinstance(other, Preemption) and other is not self for other in state.callbacks):
@@ -63,13 +64,15 @@ class Preemption(Callback):
     def fit_start(self, state: State, logger: Logger) -> None:
         if self._saver is not None:
             self._requests.begin_fit(state)
+            self._has_stepped = False
             self._owes_save |= self._requests.agree(state)
             if self._requests.reason is not None:
-                raise self._requests.stop("No step is lost.")
+                raise self._requests.stop(self._requests.listener.outcome)
 
     def batch_start(self, state: State, logger: Logger) -> None:
         if self._saver is not None:
             self._requests.begin_step()
+            self._has_stepped = True
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         if self._saver is None:
@@ -82,9 +85,14 @@ class Preemption(Callback):
         if self._saver is None:
             return
         self._owes_save |= self._requests.agree(state)
-        if self._requests.listener.defers and int(state.timestamp.batch):
+        if self._requests.reason is not None:
+            self._requests.after_a_fit()
+        if self._has_stepped or self._requests.reason is not None:
             self._save_and_stop(state, logger)
         self._requests.end_fit()
+        if self._has_stepped:
+            is_saved = self._saver.last_checkpoint_batch == state.timestamp.batch
+            self._requests.listener.outcome = NOTHING_LOST if is_saved else "The steps since the last save are lost."
 
     def close(self, state: State, logger: Logger) -> None:
         self._requests.close()
@@ -92,7 +100,7 @@ class Preemption(Callback):
     def _save_and_stop(self, state: State, logger: Logger) -> None:
         saver, requests = self._saver, self._requests
         assert saver is not None
-        if self._owes_save and saver.last_checkpoint_batch != state.timestamp.batch:
+        if self._owes_save and self._has_stepped and saver.last_checkpoint_batch != state.timestamp.batch:
             began = time.monotonic()
             _composer.save_with(saver, state, logger)
             requests.note_save(time.monotonic() - began)

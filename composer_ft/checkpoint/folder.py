@@ -120,6 +120,16 @@ class RunFolder:
         assert self._store.latest is not None
         return self._load(self._store.latest, state)
 
+    def load_newest_of_a_live_run(self, state: State) -> Snapshot | None:
+        """Its writer may prune a checkpoint between the look at it and the load."""
+        while self.open():
+            try:
+                return self.load_newest(state)
+            except CheckpointError:
+                if not self._team.first(_LOADING, self.has_moved_on):
+                    raise
+        return None
+
     def load_fit_end(self, state: State, number: int, title: str) -> Snapshot:
         try:
             manifest = self._store.agreed_manifest(number)
@@ -184,7 +194,8 @@ class RunFolder:
 
     def _load(self, manifest: Manifest, state: State) -> Snapshot:
         def read(role: str) -> Any:
-            return safe_load.load(self.files.root / manifest.path_of(role), self.options.trusted)
+            with self._store.reading():
+                return safe_load.load(self.files.root / manifest.path_of(role), self.options.trusted)
 
         if not manifest.is_sharded:
             return _cut_to_fit(self._team.keep(_LOADING, lambda: Snapshot(read("payload"), read("resume"))), state)

@@ -11,6 +11,7 @@ from composer_ft.checkpoint.sharded import local_part
 from composer_ft.ledger import FitRecord
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+_MADE_FOR_THE_SNAPSHOT = ("integrations", "metadata")
 _UNCHANGING = (str, int, float, bool, type(None))
 
 
@@ -22,7 +23,8 @@ class Rollback:
         self.record = record
         self._borrowed = set(borrowed)
         self._checksums: list[tuple[torch.Tensor, torch.Tensor]] = []
-        payload = {**snapshot.payload, "state": tree.mapped(snapshot.state, self._kept)}
+        changing = {key: value for key, value in snapshot.state.items() if key not in _MADE_FOR_THE_SNAPSHOT}
+        payload = {**snapshot.payload, "state": snapshot.state | tree.mapped(changing, self._kept)}
         self.snapshot = Snapshot(payload, tree.mapped(snapshot.resume, self._kept, ("resume",)))
 
     def is_intact(self) -> bool:
@@ -40,5 +42,7 @@ class Rollback:
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     """The sum of the bit patterns. It stays on the device, so nothing waits for it."""
     values = local_part(tensor).detach().to_dense().reshape(-1)
+    if values.element_size() == 2 and not values.numel() % 2 and not values.storage_offset() % 2:
+        values = values.view(torch.int32)  # Summing them in a wider type would copy them.
     integers = values.view(_INTEGER_OF_SIZE[values.element_size()])
     return integers.sum(dtype=torch.int64 if values.element_size() < 4 else integers.dtype)

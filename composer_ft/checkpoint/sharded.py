@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from composer_ft import _composer, tree
 from composer_ft.checkpoint import safe_load
 from composer_ft.checkpoint.store import Part
+from composer_ft.errors import CheckpointError
 from composer_ft.team import Team
 
 _MARK = "composer_ft sharded tensor "
@@ -111,7 +112,13 @@ def read(outline: Any, folder: Path, live: Mapping[str, Any]) -> Any:
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
     with safe_load.restricted_shards(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Each rank reads by itself on purpose.
-        dcp.load(wanted, storage_reader=dcp.FileSystemReader(folder), planner=planner, no_dist=True)
+        try:
+            dcp.load(wanted, storage_reader=dcp.FileSystemReader(folder), planner=planner, no_dist=True)
+        except dcp.CheckpointException as wrapper:  # It is no Exception, so the other ranks would not hear of it.
+            ((error, _),) = wrapper.failures.values()
+            if not isinstance(error, Exception):
+                raise error from None
+            raise CheckpointError(f"Cannot read the shards in {folder}: {error}") from error
     return values
 
 

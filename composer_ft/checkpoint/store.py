@@ -62,7 +62,7 @@ class Store:
 
     def has_moved_on(self) -> bool:
         """Whether another process has committed since this one last looked."""
-        with self._reading():
+        with self.reading():
             return max(self.numbers(), default=0) > self._highest
 
     def open_newest(self) -> Manifest | None:
@@ -89,7 +89,7 @@ class Store:
             self.latest = manifest
             return manifest
         # Only the first save can be torn without any manifest before it.
-        with self._reading():
+        with self.reading():
             orphans = [each for each in self._team.first(_READING, self._folders) if each > self._highest + 1]
         if self._team.first(_READING, self.has_moved_on):
             return self.open_newest()
@@ -98,6 +98,13 @@ class Store:
                 "\n".join([f"No checkpoint in {self.files.root} is good:", *problems])
                 + "\nRestore the folder from a copy. To start over, move it away or choose another save_folder."
             )
+        return None
+
+    def newest_manifest(self) -> Manifest | None:
+        """The newest that can be read, without a look at its files."""
+        for number in reversed(self._agreed_numbers()):
+            with contextlib.suppress(Damaged):
+                return self.agreed_manifest(number)
         return None
 
     def agreed_manifest(self, number: int) -> Manifest:
@@ -173,7 +180,7 @@ class Store:
 
     def _agreed_numbers(self) -> list[int]:
         def listed() -> list[int]:
-            with self._reading():
+            with self.reading():
                 return self.numbers()
 
         return self._team.first(_READING, listed)
@@ -253,7 +260,7 @@ class Store:
 
     @contextlib.contextmanager
     def _opened(self, name: str) -> Iterator[BinaryIO]:
-        with self._reading():
+        with self.reading():
             try:
                 with self.files.read(name) as file:
                     yield file
@@ -261,7 +268,7 @@ class Store:
                 raise Damaged(f"{name} is missing") from None
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
+    def reading(self) -> Iterator[None]:
         """A folder that cannot be read now may be fine later, so this is neither damage nor a fresh run."""
         try:
             yield

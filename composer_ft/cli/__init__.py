@@ -2,7 +2,7 @@
 
 import click
 
-from composer_ft.cli.run import run
+from composer_ft.cli import export, plan, run, schema
 
 
 @click.group()
@@ -11,4 +11,5 @@ def main() -> None:
     """Train with MosaicML Composer so that the same command, run again, gives the same model."""
 
 
-main.add_command(run)
+for command in (run.run, plan.plan, export.export, schema.schema):
+    main.add_command(command)

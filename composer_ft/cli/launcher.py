@@ -36,6 +36,7 @@ class Launcher:
         # The ranks inherit the mask, so a signal waits for them until they can answer it.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         received: list[int] = []
+        ignored = [each for each in _PASSED_ON if each not in STOP_SIGNALS and signal.getsignal(each) is signal.SIG_IGN]
         shared, places = self._environment(), range(self._nproc)
         with tempfile.TemporaryDirectory() as logs:
             ranks = self._elastic.start_processes(
@@ -53,7 +54,7 @@ class Launcher:
                     _signal_group(pid, number if number in STOP_SIGNALS else signal.SIGTERM)
 
             for each in _PASSED_ON:
-                signal.signal(each, pass_on)
+                signal.signal(each, signal.SIG_IGN if each in ignored else pass_on)  # As under nohup.
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             try:
                 while (result := ranks.wait(0)) is None:

@@ -1,123 +1,294 @@
 """Build and check all that a curriculum's stages need, so that a mistake in the last shows before the first trains."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from types import SimpleNamespace
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from composer.core import Evaluator, Time, Timestamp
-from composer.models import ComposerModel
-from composer.optim import ConstantScheduler
-from composer.utils import reproducibility
+import torch
+from composer.algorithms import EMA, SWA
+from composer.core import Algorithm, Callback
+from composer.loggers import LoggerDestination
+from composer.models import ComposerClassifier, ComposerModel, HuggingFaceModel
+from composer.utils import ParallelismConfig, reproducibility
 from torch.optim import Optimizer
-from torch.utils.data import IterableDataset
 
+from composer_ft.counters import Span
+from composer_ft.curriculum import curves, early_stop, edits
 from composer_ft.curriculum.build import build
-from composer_ft.curriculum.schema import Curriculum, Part
+from composer_ft.curriculum.data import Data
+from composer_ft.curriculum.hooks import build_algorithm
+from composer_ft.curriculum.lengths import Amount, Shape
+from composer_ft.curriculum.names import is_import_path
+from composer_ft.curriculum.parts import Context
+from composer_ft.curriculum.schema import Curriculum, Part, Stage
 from composer_ft.curriculum.source import Keys, Source
-from composer_ft.data import ResumableLoader
-from composer_ft.data.identity import length_of
-from composer_ft.schedulers import over_fit, over_run
+from composer_ft.curriculum.values import span_of
+from composer_ft.data import randomness
+from composer_ft.data.finished import FinishedData
+from composer_ft.ledger import FitRecord, Ledger
+from composer_ft.notices import some, warn
+
+_MOST_PARAMETERS_TO_TRY = 500_000_000
+"""A larger model takes too long on the CPU."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class PlannedStage:
-    name: str
-    loader: ResumableLoader
-    duration: str
-    batches: int
-    optimizer: Optimizer | None
-    scheduler: Callable[..., float]
-
-
-@dataclass(frozen=True)
-class Plan:
-    model: ComposerModel
-    optimizer: Optimizer
-    evaluators: list[Evaluator]
-    stages: list[PlannedStage]
+    stage: Stage
+    record: FitRecord | None
+    """What the ledger had of it at this start."""
+    loader: Any
+    shape: Shape
+    duration: Span
+    goes_on: bool
+    """Whether it goes on in the epoch of the stage before."""
+    start: Amount | None = None
+    length: Amount | None = None
+    scheduler: curves.Scheduler | None = None
+    """Its own, not yet on any clock."""
+    algorithms: list[Algorithm] = field(default_factory=list)
 
     @property
-    def batches(self) -> int:
-        return sum(stage.batches for stage in self.stages)
+    def is_passed(self) -> bool:
+        return isinstance(self.loader, FinishedData)
 
 
-def make_plan(source: Source, curriculum: Curriculum) -> Plan:
-    used = dict.fromkeys([*(stage.data for stage in curriculum.stages), *curriculum.eval_datasets])
-    datasets = {name: _dataset(source, curriculum, name) for name in used}
+def build_model(source: Source, curriculum: Curriculum, scratch: Path | None = None) -> tuple[ComposerModel, Context]:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "composer_ft")
+    cache = Path(curriculum.cache_dir or usual).expanduser().absolute()
+    context = Context(source.folder, cache, scratch, curriculum.seed, max_seq_len=curriculum.max_seq_len)
+    if curriculum.tokenizer is not None:
+        part = Part.of("hf_tokenizer", name=curriculum.tokenizer)
+        context.tokenizer = build(source, ("tokenizer",), "tokenizer", part, context=context)
     reproducibility.seed_all(curriculum.seed)
-    model = build(source, ("model",), "model", curriculum.model)
+    model = build(source, ("model",), "model", curriculum.model, context=context)
     if not isinstance(model, ComposerModel):
         raise source.error(("model",), f"must build a ComposerModel, not a {type(model).__name__}")
+    context.tokenizer = context.tokenizer or getattr(model, "tokenizer", None)
+    context.max_seq_len = context.max_seq_len or getattr(model, "max_seq_len", None)
+    context.takes_pairs = isinstance(model, ComposerClassifier)
+    return model, context
 
-    size = curriculum.global_train_batch_size
-    lengths = _stage_lengths(curriculum, {name: len(dataset) for name, dataset in datasets.items()})
-    stages = []
-    run_scheduler: Callable[..., float] = over_fit(ConstantScheduler())
-    for index, (stage, batches) in enumerate(zip(curriculum.stages, lengths, strict=True)):
-        loader = ResumableLoader(datasets[stage.data], size, shuffle=True, seed=curriculum.seed)
-        if index == 0 and curriculum.scheduler is not None:
-            whole_run = Time.from_batch(sum(lengths))
-            run_scheduler = over_run(_scheduler(source, ("scheduler",), curriculum.scheduler, whole_run, loader))
-        optimizer, scheduler = None, run_scheduler
-        if stage.optimizer is not None:
-            optimizer = build(source, ("stages", index, "optimizer"), "optimizer", stage.optimizer, model.parameters())
-        if stage.scheduler is not None:
-            keys, length = ("stages", index, "scheduler"), Time.from_timestring(stage.duration)
-            scheduler = over_fit(_scheduler(source, keys, stage.scheduler, length, loader))
-        stages.append(PlannedStage(stage.name, loader, stage.duration, batches, optimizer, scheduler))
 
-    evaluators = [
-        Evaluator(
-            label=name,
-            dataloader=ResumableLoader(datasets[name], size),
-            eval_interval=curriculum.eval_interval or _at_the_end_only,
-            device_eval_microbatch_size=curriculum.device_train_microbatch_size,
+class Plan:
+    def __init__(self, source: Source, curriculum: Curriculum, ledger: Ledger, scratch: Path | None = None) -> None:
+        """With a ``scratch`` folder, nothing is added to the cache."""
+        self.source, self.curriculum = source, curriculum
+        edits.check(source, curriculum, ledger)
+        self.model, self._context = build_model(source, curriculum, scratch)
+        self.data = Data(source, curriculum, self._context)
+        self.unit = curves.unit_of(curriculum.scheduler)
+        self.horizon: Span | None = None
+        """The length of the run, where it is known."""
+        self.stages: list[PlannedStage] = []
+        self.follow(ledger)
+
+        self.scheduler = self._run_scheduler()
+        self.algorithms = self._algorithms(
+            (), curriculum.algorithms, next(filter(None, map(_why_unknown, self.stages)), None)
         )
-        for name in dict.fromkeys(curriculum.eval_datasets)
-    ]
-    optimizer = build(source, ("optimizer",), "optimizer", curriculum.optimizer, model.parameters())
-    return Plan(model, optimizer, evaluators, stages)
+        self.callbacks = self._all("callback", curriculum.callbacks, Callback)
+        self.loggers = self._all("logger", curriculum.loggers, LoggerDestination)
+        self.stop_rules = [early_stop.rule_of(source, curriculum, n, self.model) for n in range(len(self.stages))]
+        self.eval_loaders = {name: self.data.eval_loader(name) for name in curriculum.all_scored()}
+        if self.eval_loaders and not self.model.get_metrics(is_train=False):
+            raise source.error(("eval_datasets",), "the model has no evaluation metrics")
+        self.optimizer = self.optimizer_of(None, self.model)
+        self.base_rates = self._base_rates()
+        self.parallelism = _parallelism(source, curriculum)
+        self._check_export()
+        self._try_the_data()
+
+    def follow(self, ledger: Ledger) -> None:
+        """Plan the stages for a run that has got as far as ``ledger``. Those that it has finished need no data."""
+        stages, records = self.curriculum.stages, ledger.records
+        self.keeps_words = edits.holds_the_files_words(ledger)
+        self.stages = []
+        for index, stage in enumerate(stages):
+            record = records[index] if index < len(records) else None
+            goes_on = bool(index) and self._shares_an_epoch(stages[index - 1], stage)
+            if record is not None and self._can_pass(stage, record, is_last=index == len(records) - 1):
+                next_goes_on = index + 1 < len(stages) and self._shares_an_epoch(stage, stages[index + 1])
+                self.stages.append(_passed(stage, record, goes_on, next_goes_on))
+            else:
+                self.stages.append(self._planned(index, record, goes_on))
+        self.lay_out(0, Amount(), 0)
+        for index, planned in enumerate(self.stages):
+            at, stage = ("stages", index), planned.stage
+            if stage.scheduler is not None:
+                if reason := _why_unknown(planned):
+                    raise self.source.error((*at, "scheduler"), f"needs the length of the stage, but {reason}")
+                keys = (*at, "scheduler")
+                planned.scheduler = curves.build_scheduler(
+                    self.source, keys, stage.scheduler, planned.duration, planned.shape
+                )
+            planned.algorithms = self._algorithms(at, stage.algorithms, _why_unknown(planned), stage.freeze)
+
+    def lay_out(self, first: int, start: Amount | None, position: int) -> None:
+        """Work out the stages from ``first`` on, which begins at ``start``, at batch ``position`` of an epoch."""
+        for planned in self.stages[first:]:
+            position, record = position if planned.goes_on else 0, planned.record
+            planned.start, planned.length = start, planned.shape.length_of(planned.duration, position)
+            position += planned.length.batches if planned.length else 0
+            position %= planned.shape.epoch_batches or 1
+            if record is not None and (planned.is_passed or record.stopped_early):
+                planned.length, position = Amount.of(record.elapsed), record.now.batch_in_epoch
+            start = start and planned.length and start + planned.length
+        self.total = start
+        self.horizon = None if start is None else Span(start.count(self.unit), self.unit)
+
+    def optimizer_of(self, index: int | None, model: torch.nn.Module) -> Optimizer:
+        """A new optimizer for a stage that has one, or for the run."""
+        keys: Keys = ("optimizer",) if index is None else ("stages", index, "optimizer")
+        part: Any = self.curriculum.optimizer if index is None else self.curriculum.stages[index].optimizer
+        optimizer = build(self.source, keys, "optimizer", part, model.parameters())
+        if not isinstance(optimizer, Optimizer):
+            raise self.source.error(keys, f"must build a torch optimizer, not a {type(optimizer).__name__}")
+        return optimizer
+
+    def _can_pass(self, stage: Stage, record: FitRecord, is_last: bool) -> bool:
+        saved = (record.accepted_setup or record.setup)["duration"].get("duration in the file")
+        return self.keeps_words and record.finished and (saved == stage.duration or not record.can_go_on(is_last))
+
+    def _shares_an_epoch(self, before: Stage, stage: Stage) -> bool:
+        size_of = self.curriculum.batch_size_of
+        return not stage.is_mixture and before.data == stage.data and size_of(before) == size_of(stage)
+
+    def _planned(self, index: int, record: FitRecord | None, goes_on: bool) -> PlannedStage:
+        stage = self.curriculum.stages[index]
+        shape = self.data.shape_of(index, "tok" in (self.unit, curves.unit_of(stage.scheduler)))
+        duration = Span(shape.epoch_batches or 0, "ba") if stage.ramps else span_of(stage.duration)
+        return PlannedStage(stage, record, self.data.train_loader(stage, shape), shape, duration, goes_on)
+
+    def _run_scheduler(self) -> curves.Scheduler | None:
+        part, keys = self.curriculum.scheduler, ("scheduler",)
+        if part is None or all(planned.scheduler for planned in self.stages):
+            return None
+        if self.horizon is None:
+            raise self.source.error(
+                keys,
+                f"one curve needs the length of the run, but {self._why_no_horizon()}, or give each stage a scheduler",
+            )
+        if without := [each.stage.name for each in self.stages if each.length and not each.length.count(self.unit)]:
+            raise self.source.error(keys, f"it counts {self.unit}, but the data of {some(without)} has none")
+        return curves.build_scheduler(self.source, keys, part, self.horizon, self.stages[0].shape)
+
+    def _why_no_horizon(self) -> str | None:
+        return None if self.horizon else next(filter(None, map(_why_unknown, self.stages)))
+
+    def _algorithms(
+        self, at: Keys, parts: list[Part], no_stage_length: str | None, freeze: Any = None
+    ) -> list[Algorithm]:
+        placed = [((*at, "algorithms", number), part) for number, part in enumerate(parts)]
+        placed += [((*at, "freeze"), Part.of("freeze", patterns=freeze))] if freeze else []
+        no_length = {"stage": no_stage_length, "run": self._why_no_horizon() if placed else None}
+        return [build_algorithm(self.source, keys, part, self.model, no_length) for keys, part in placed]
+
+    def _all(self, kind: str, parts: list[Part], expected: type) -> list[Any]:
+        built = [build(self.source, (f"{kind}s", number), kind, part) for number, part in enumerate(parts)]
+        for number, each in enumerate(built):
+            if not isinstance(each, expected):
+                raise self.source.error(
+                    (f"{kind}s", number), f"must build a {expected.__name__}, not a {type(each).__name__}"
+                )
+        return built
+
+    def _base_rates(self) -> list[float]:
+        """Each stage's. This also tries out the stages' optimizers, which have to be built when they begin."""
+        rates, rate = [], float(self.optimizer.param_groups[0]["lr"])
+        has_sam = any(type(algorithm).__name__ == "SAM" for algorithm in self.algorithms)
+        for index, stage in enumerate(self.curriculum.stages):
+            if stage.optimizer is not None:
+                if has_sam:
+                    raise self.source.error(
+                        ("stages", index, "optimizer"), "SAM works only with the run's first optimizer"
+                    )
+                rate = float(self.optimizer_of(index, self.model).param_groups[0]["lr"])
+            rates.append(rate if stage.lr is None else stage.lr)
+        return rates
+
+    def _check_export(self) -> None:
+        if (asked := self.curriculum.export) is None:
+            return
+        if asked.huggingface is not None:
+            require_huggingface(self.source, self.model, ("export", "huggingface"))
+        if asked.averaged and not any(
+            isinstance(each, EMA | SWA) for each in self.algorithms + self.stages[-1].algorithms
+        ):
+            raise self.source.error(("export", "averaged"), "needs ema or swa, at the top or in the last stage")
+
+    def _try_the_data(self) -> None:
+        """Put a sample of each dataset through the model. A model of the user's may need a GPU, so it is spared."""
+        curriculum, model = self.curriculum, self.model
+        if isinstance(model, ComposerClassifier) and len(self._context.classes or ()) > (model.num_classes or 1 << 62):
+            raise self.source.error(
+                ("model", "num_classes"), f"the images have {len(self._context.classes or ())} classes"
+            )
+        is_large = sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS_TO_TRY
+        if (
+            is_large
+            or not self.keeps_words
+            or is_import_path(curriculum.model.name)
+            or "load_arguments" in curriculum.model.arguments
+        ):
+            return
+        uses: dict[tuple[str, ...], Keys] = {(name,): ("datasets", name) for name in self.eval_loaders}
+        for index, planned in enumerate(self.stages):
+            if not planned.is_passed:
+                uses.setdefault(tuple(planned.stage.data), ("stages", index, "data"))
+        for names, keys in uses.items():
+            try:
+                if (batch := self.data.first_batch(list(names))) is not None:
+                    with _without_a_trace(model):
+                        model.loss(model(batch), batch)
+            except Exception as error:
+                raise self.source.error(keys, f"the model cannot take the samples of {some(names)}: {error}") from None
 
 
-def _at_the_end_only(state: Any, event: Any) -> bool:
-    return bool(event.value == "fit_end")
+def require_huggingface(source: Source, model: ComposerModel, keys: Keys) -> None:
+    if not isinstance(model, HuggingFaceModel):
+        raise source.error(keys, "a Hugging Face folder needs a Hugging Face model. Export to safetensors instead")
 
 
-def _dataset(source: Source, curriculum: Curriculum, name: str) -> Any:
-    # Seeded anew for each, so that adding a dataset changes no other.
-    reproducibility.seed_all(curriculum.seed + 1 if curriculum.seed < reproducibility.MAX_SEED else 0)
-    dataset = build(source, ("datasets", name), "dataset", curriculum.datasets[name])
-    if isinstance(dataset, IterableDataset) or not length_of(dataset):
-        raise source.error(("datasets", name), "must build a map-style dataset with at least one sample")
-    return dataset
+def _parallelism(source: Source, curriculum: Curriculum) -> ParallelismConfig | None:
+    given = curriculum.parallelism_config or {}
+    if {"fsdp", "fsdp2"} <= given.keys():
+        raise source.error(("parallelism_config",), "takes fsdp or fsdp2, not both")
+    if "fsdp" in given and not torch.cuda.is_available():
+        warn("fsdp needs a GPU, and this machine has none. fsdp2 also runs on the CPU.")
+    configs = {
+        name: build(source, ("parallelism_config", name), "parallelism", Part.of(name, **(arguments or {})))
+        for name, arguments in given.items()
+    }
+    return ParallelismConfig(**configs) if configs else None
 
 
-def _stage_lengths(curriculum: Curriculum, samples_in: dict[str, int]) -> list[int]:
-    """Count each stage's batches. A stage on the data of the one before goes on in the same epoch."""
-    size, lengths, position, previous = curriculum.global_train_batch_size, [], 0, None
-    for stage in curriculum.stages:
-        samples, duration = samples_in[stage.data], Time.from_timestring(stage.duration)
-        per_epoch = math.ceil(samples / size)
-        position = position if stage.data == previous else 0
-        if duration.unit.value == "sp":
-            epochs, rest = divmod(position * size + duration.value, samples)
-            end = epochs * per_epoch + math.ceil(rest / size)
-        else:
-            end = duration.value * per_epoch if duration.unit.value == "ep" else position + duration.value
-        lengths.append(end - position)
-        position, previous = end % per_epoch, stage.data
-    return lengths
+def _passed(stage: Stage, record: FitRecord, goes_on: bool, next_goes_on: bool) -> PlannedStage:
+    setup, done = record.accepted_setup or record.setup, record.elapsed
+    size, batches = record.setup["batch_size"]["global batch size"], record.epoch_length
+    shape = Shape(size, batches and batches * size, done.token // max(done.sample, 1))
+    loader = FinishedData(batches, next_goes_on)
+    return PlannedStage(stage, record, loader, shape, span_of(setup["duration"]["duration"]), goes_on)
 
 
-def _scheduler(source: Source, keys: Keys, part: Part, length: Time, loader: ResumableLoader) -> Callable[..., float]:
-    scheduler: Callable[..., float] = build(source, keys, "scheduler", part)
-    if "." not in part.name:
-        # Composer's schedulers check their arguments only when called, and read no more of the state than this.
-        state = SimpleNamespace(timestamp=Timestamp(), max_duration=length, dataloader_len=Time.from_batch(len(loader)))
-        try:
-            scheduler(state)
-        except (ValueError, TypeError, AttributeError, ZeroDivisionError, RuntimeError) as error:
-            raise source.error(keys, f"{part.name} does not work over {length}: {error}") from None
-    return scheduler
+def _why_unknown(planned: PlannedStage) -> str | None:
+    if planned.length is not None:
+        return None
+    return (
+        f"{planned.stage.name!r} lasts {planned.duration} of a stream, which has no length. Give that in ba, sp or tok"
+    )
+
+
+@contextlib.contextmanager
+def _without_a_trace(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad(), randomness.preserved():
+            model.eval()
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

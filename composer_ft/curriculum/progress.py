@@ -1,6 +1,7 @@
-"""Show a curriculum's progress: a bar for the stage that trains, and a line for each that ends."""
+"""Show a curriculum's progress: a bar for the stage that trains, and a line of scores for each that has ended."""
 
-from collections.abc import Sequence
+import json
+from typing import Any
 
 from composer.core import Callback, State
 from composer.loggers import Logger
@@ -9,29 +10,48 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from composer_ft.callbacks import FitTracker
-from composer_ft.curriculum.plan import PlannedStage
+from composer_ft.curriculum.plan import Plan
 
 
 class StageProgress(Callback):
-    def __init__(self, stages: Sequence[PlannedStage], tracker: FitTracker, show_bar: bool) -> None:
-        self._stages, self._tracker, self._show_bar = stages, tracker, show_bar and dist.get_global_rank() == 0
+    def __init__(self, plan: Plan, tracker: FitTracker) -> None:
+        is_first_rank = dist.get_global_rank() == 0
+        self._plan, self._tracker, self._show_bar = plan, tracker, plan.curriculum.progress_bar and is_first_rank
         self._bar: Progress | None = None
-        self._console = Console(
-            markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=dist.get_global_rank() > 0
-        )
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_first_rank)
+        self._scores: dict[int, dict[str, str]] = {}
+        """Each stage's latest, by evaluation set. They are saved, so that a restart shows all stages again."""
+        self._ends: list[int] = []
+        self._shown = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scores": json.dumps(self._scores)} if self._scores else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._scores = {int(index): scores for index, scores in json.loads(state.get("scores", "{}")).items()}
 
     def fit_start(self, state: State, logger: Logger) -> None:
+        self.report()
         index = self._tracker.fit_count
+        length = self._plan.stages[index].length
         columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
         loss = TextColumn("{task.fields[loss]}")
         self._bar = Progress(*columns, TimeRemainingColumn(), loss, disable=not self._show_bar)
         done = int(self._tracker.elapsed.batch)
-        self._bar.add_task(self._title(index), total=self._stages[index].batches, completed=done, loss="")
+        self._bar.add_task(self._title(index), total=length.batches if length else None, completed=done, loss="")
         self._bar.start()
 
     def batch_end(self, state: State, logger: Logger) -> None:
         assert self._bar is not None
         self._bar.update(self._bar.task_ids[0], advance=1, loss=f"loss {state.total_loss_dict['loss/train/total']:.4f}")
+
+    def eval_end(self, state: State, logger: Logger) -> None:
+        label = str(state.dataloader_label)
+        values = {name: metric.compute() for name, metric in state.eval_metrics[label].items()}
+        scores = [
+            f"{label} {name} {float(each):.4f}" for name, each in values.items() if getattr(each, "ndim", None) == 0
+        ]
+        self._scores.setdefault(self._tracker.fit_count, {})[label] = ", ".join(scores)
 
     def fit_end(self, state: State, logger: Logger) -> None:
         self.close(state, logger)
@@ -41,17 +61,16 @@ class StageProgress(Callback):
             self._bar.stop()
         self._bar = None
 
-    def report(self, index: int, state: State) -> None:
-        """Print how each evaluation set scored at the end of stage ``index``."""
-        scores = [
-            f"{label} {name} {float(value):.4f}"
-            for label, metrics in state.eval_metrics.items()
-            for name, metric in metrics.items()
-            if getattr(value := metric.compute(), "ndim", None) == 0
-        ]
-        self._console.print(
-            ", ".join([f"{self._title(index)} finished at batch {int(state.timestamp.batch):,}", *scores])
-        )
+    def note_end(self, state: State) -> None:
+        self._ends.append(int(state.timestamp.batch))
+
+    def report(self) -> None:
+        """Print how the evaluation sets scored at the end of each stage that has not been shown yet."""
+        for index, batch in enumerate(self._ends[self._shown :], start=self._shown):
+            scores = self._scores.get(index, {})
+            in_order = (scores[name] for name in self._plan.eval_loaders if scores.get(name))
+            self._console.print(", ".join([f"{self._title(index)} finished at batch {batch:,}", *in_order]))
+        self._shown = len(self._ends)
 
     def _title(self, index: int) -> str:
-        return f"Stage {index + 1}/{len(self._stages)} {self._stages[index].name}"
+        return f"Stage {index + 1}/{len(self._plan.stages)} {self._plan.stages[index].stage.name}"

@@ -1,8 +1,7 @@
 """Read a curriculum file with its overrides, and remember where each value came from."""
 
-import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,17 +31,32 @@ class Source:
     places: dict[Keys, str] = field(default_factory=dict)
     """The line or the override behind each value."""
 
-    def error(self, keys: Keys, cause: str) -> CurriculumError:
+    @property
+    def folder(self) -> Path:
+        """What the file's input paths are relative to."""
+        return self.path.absolute().parent
+
+    def place(self, keys: Keys) -> str:
+        keys = self._as_typed(keys)
         known = (keys[:length] for length in range(len(keys), 0, -1) if keys[:length] in self.places)
-        place = self.places.get(next(known, ()), str(self.path))
-        return CurriculumError(": ".join(filter(None, [place, ".".join(map(str, keys)), cause])))
+        return ": ".join(filter(None, [self.places.get(next(known, ()), str(self.path)), ".".join(map(str, keys))]))
 
+    def error(self, keys: Keys, cause: str) -> CurriculumError:
+        return CurriculumError(f"{self.place(keys)}: {cause}")
 
-def unknown(what: str, name: object, choices: Iterable[str]) -> str:
-    known = sorted(choices)
-    near = difflib.get_close_matches(str(name), known, n=1)
-    hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(known)}." if known else "There are none."
-    return f"unknown {what} {name!r}. {hint}"
+    def _as_typed(self, keys: Keys) -> Keys:
+        """Parts that the file gives by name are numbered once they are checked. This finds the names again."""
+        value: Any = self.values
+        typed: list[str | int] = []
+        for key in keys:
+            if isinstance(value, dict) and isinstance(key, int) and key not in value and key < len(value):
+                key = list(value)[key]
+            typed.append(key)
+            is_inside = key in (
+                range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
+            )
+            value = value[key] if is_inside else None
+        return tuple(typed)
 
 
 def read(path: Path, overrides: Sequence[str] = ()) -> Source:
@@ -83,6 +97,10 @@ def _parse(content: bytes | str, name: str, places: dict[Keys, str]) -> Any:
     except MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = "a tab cannot indent YAML: use spaces" if "'\\t'" in str(error.problem) else error.problem
+        if str(error.problem).startswith("found undefined alias") or error.context == "while scanning an alias":
+            cause = f"{cause}. A value that begins with * needs quotes"
+        if error.context == "while parsing a flow mapping" and "'{'" in str(error.problem):
+            cause = f"{cause}. Between braces, a value with ${{...}} needs quotes"
         if isinstance(content, bytes) and ":\N{NO-BREAK SPACE}".encode() in content:
             cause = f"{cause}. The file has a no-break space after a colon, where YAML needs a plain one"
         raise CurriculumError(f"{name}{line}: {cause}") from None

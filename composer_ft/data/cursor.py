@@ -21,7 +21,7 @@ class Cursor(abc.ABC):
 
     tier: ClassVar[str]
     """How it resumes, in words for the user."""
-    kind: ClassVar[str]
+    kind: str
     """The name under which its state is saved."""
 
     def __init__(self, loader: Iterable[Any]) -> None:

@@ -13,10 +13,14 @@ from torch.utils.data import DataLoader
 from composer_ft import _composer
 from composer_ft.data import libraries, randomness
 from composer_ft.data.cursor import Cursor, read_and_drop
-from composer_ft.data.identity import length_of
+from composer_ft.data.identity import dataset_of, length_of
 from composer_ft.data.order import derive
 from composer_ft.data.workers import WorkerSeeds
 from composer_ft.equality import first_difference
+
+
+class GoesOn:
+    """Marks a stream that a later fit reads on from where an earlier one left it, as its order is always the same."""
 
 
 class SeededCursor(Cursor):
@@ -121,6 +125,8 @@ class DelegateCursor(SeededCursor):
 
     def open(self, epoch: int, position: int, length: int | None) -> Iterator[Any]:
         self._catch_up()
+        if not position and self._latest is not None and isinstance(dataset_of(self.loader), GoesOn):
+            self._epoch_start = self._latest
         self._turns = self._turns if position else list(range(self._workers))
         self._handed_out = 0
         return self._seeded(position, length, self._turns)

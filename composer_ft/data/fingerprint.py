@@ -63,3 +63,9 @@ def _numbers_in(value: Any, depth: int) -> Iterator[float]:
     elif isinstance(value, list | tuple | range):
         for item in spread(value):
             yield from _numbers_in(item, depth - 1)
+
+
+class Digested:
+    """A dataset that knows a digest of its contents, which is the same wherever its files lie."""
+
+    digest: str

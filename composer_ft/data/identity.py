@@ -10,7 +10,8 @@ from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Iter
 
 from composer_ft.changes import BITS, FINGERPRINT, Setup
 from composer_ft.data import libraries
-from composer_ft.data.fingerprint import fingerprint, fingerprint_of_rows, spread
+from composer_ft.data.fingerprint import Digested, fingerprint, fingerprint_of_rows, spread
+from composer_ft.data.finished import FinishedData
 from composer_ft.data.loader import ResumableLoader
 from composer_ft.data.mixture import Mixture
 from composer_ft.first_sight import at_first_sight
@@ -50,6 +51,8 @@ def is_same_for_any_ranks(loader: Iterable[Any]) -> bool:
 
 def is_same_pass(previous: Iterable[Any], loader: Iterable[Any]) -> bool:
     """Whether ``loader`` goes on where ``previous`` stopped: the same dataset object with the same batching."""
+    if isinstance(previous, FinishedData):
+        return previous.goes_on
     if previous is loader:
         return True
     return (
@@ -105,15 +108,16 @@ def describe_data(loader: Iterable[Any], epoch_length: int | None) -> Setup:
 
 @at_first_sight
 def _describe_dataset(dataset: Any) -> Setup:
+    if isinstance(dataset, Digested):
+        return {"data": {FINGERPRINT: dataset.digest}}
     if isinstance(dataset, Mixture):
-        parts = {f"{name} {FINGERPRINT}": _fingerprint_of(source) for name, source in dataset._sources.items()}
+        parts = {f"{name} {FINGERPRINT}": fingerprint_of(source) for name, source in dataset._sources.items()}
         return {"data": dataset._recipe() | parts}
     return libraries.describe_dataset(dataset) or {"data": {FINGERPRINT: fingerprint_of_rows(_contents(dataset))}}
 
 
-def _fingerprint_of(dataset: Any) -> float | None:
-    value: float | None = _describe_dataset(dataset)["data"].get(FINGERPRINT)
-    return value
+def fingerprint_of(dataset: Any) -> Any:
+    return _describe_dataset(dataset)["data"].get(FINGERPRINT)
 
 
 @at_first_sight
@@ -127,9 +131,9 @@ def _contents(dataset: Any) -> Iterable[Any]:
     if isinstance(dataset, TensorDataset):
         return dataset.tensors
     if isinstance(dataset, Subset):
-        return dataset.indices, _fingerprint_of(dataset.dataset)
+        return dataset.indices, fingerprint_of(dataset.dataset)
     if isinstance(dataset, ConcatDataset):
-        return map(_fingerprint_of, spread(dataset.datasets))
+        return map(fingerprint_of, spread(dataset.datasets))
     if isinstance(dataset, _IN_MEMORY):
         return [dataset]
     return [

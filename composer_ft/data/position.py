@@ -14,6 +14,7 @@ from composer_ft.clock import epoch_length, to_stamp, to_timestamp
 from composer_ft.data import held, libraries
 from composer_ft.data.cursor import Cursor, EpochDiffers
 from composer_ft.data.delegate import DelegateCursor
+from composer_ft.data.finished import FinishedCursor, FinishedData
 from composer_ft.data.identity import batching, dataset_of
 from composer_ft.data.loader import ResumableLoader
 from composer_ft.data.mixture import Mixture
@@ -27,6 +28,9 @@ from composer_ft.notices import warn
 
 _CHANGES_THAT_MOVE_THE_DATA = {"batch_size", "data", "seed", "workers", "world_size"}
 _CHANGES_THAT_VOID_THE_POSITION = {"data", "workers"}
+_KINDS_WITH_A_MEMORY = (DelegateCursor.kind, StreamingCursor.kind, IteratorCursor.kind)
+_KINDS_THAT_ALL_RANKS_SHARE = (SeekCursor.kind, MixtureCursor.kind, StreamingCursor.kind)
+_BY_NAME = "dataset/"
 _NO_BATCH = (
     "The training loader gave no batch in a whole epoch, so the fit would never end. Its dataset may be empty or "
     "smaller than one batch with drop_last=True, or it may be an iterator that is used up."
@@ -36,6 +40,8 @@ _NO_BATCH = (
 def cursor_for(loader: Iterable[Any], tally: dict[str, int], taken: Counter[Any]) -> Cursor:
     """The fastest way to resume ``loader`` that is exact."""
     dataset = dataset_of(loader)
+    if isinstance(loader, FinishedData):
+        return FinishedCursor(loader)
     if isinstance(loader, ResumableLoader):
         return MixtureCursor(loader, tally) if isinstance(dataset, Mixture) else SeekCursor(loader)
     if isinstance(dataset, Mixture):
@@ -80,6 +86,11 @@ class DataPosition:
         self._tally: dict[str, int] = {}
         self._taken: Counter[Any] = Counter()
         self._held: dict[str, held.Held] = {}
+        self._held_ids: set[int] = set()
+        self._unbuilt: dict[str, Any] = {}
+        """What named datasets held that this process has not built."""
+        self.next_name: str | None = None
+        """A name for the next fit's data, from a caller that does not build the data of every fit."""
 
     @property
     def cursor(self) -> Cursor:
@@ -96,26 +107,26 @@ class DataPosition:
         assert state.dataloader is not None
         loader, previous = state.dataloader, self._cursor
         left = None if previous is None else self._saved(previous)
-        if left is not None and isinstance(previous, DelegateCursor | StreamingCursor | IteratorCursor):
+        if left is not None and left["kind"] in _KINDS_WITH_A_MEMORY:
             self._left[self._name] = left
         self._cursor = cursor_for(loader, self._tally, self._taken)
-        self._name = self._names_of(dataset_of(loader)).setdefault(repr(batching(loader)), str(index))
+        self._name = self.next_name or self._names_of(dataset_of(loader)).setdefault(repr(batching(loader)), str(index))
         # Not verified, as the script may well change a transform between two fits.
         self._load(left if is_same_pass else self._left.get(self._name), verify=False)
 
         sources = [loader, *(evaluator.dataloader.dataloader for evaluator in state.evaluators)]
-        known = set(map(id, self._held.values()))
         for number, found in enumerate([held.held_by_model(state.model), *map(held.held_by_loader, sources)]):
-            for path, each in found.items():
-                if id(each) not in known:
-                    known.add(id(each))
-                    self._held[f"{index}/{number}/{path}"] = each
+            self._hold(f"{index}/{number}/", found)
+
+    def hold_dataset(self, name: str, dataset: Any) -> None:
+        """Keep what ``dataset`` holds under its name, and not under the first fit that happens to have it."""
+        self._hold(f"{_BY_NAME}{name}./", held.held_by_loader(dataset))
 
     def state_dict(self) -> dict[str, Any]:
         cursor = self._saved(self.cursor)  # First, as it brings the tally up to date.
         left = {name: state for name, state in self._left.items() if name != self._name}
         states = {path: state for path, state in held.states_of(self._held).items() if not _is_empty(state)}
-        return {"cursor": cursor, "left": left, "tally": dict(self._tally), "held": states}
+        return {"cursor": cursor, "left": left, "tally": dict(self._tally), "held": self._unbuilt | states}
 
     def load_state_dict(self, state: dict[str, Any], changed: Collection[str]) -> None:
         """Go back to a saved position. ``changed`` has the keys in which the set-up has changed since."""
@@ -123,6 +134,8 @@ class DataPosition:
         held.set_states(
             self._held, unchanged | state["held"] if "data" not in changed else _of_the_model(state["held"])
         )
+        named = ((path, each) for path, each in state["held"].items() if path.startswith(_BY_NAME))
+        self._unbuilt = {path: each for path, each in named if path not in self._held}
         self._left = dict(state["left"])
         self._tally.clear()
         self._tally.update(state["tally"])
@@ -157,11 +170,19 @@ class DataPosition:
         batches = batches if length is None else islice(batches, length - position)
         return batches if position else _refusing_none(batches)
 
+    def _hold(self, prefix: str, found: dict[str, held.Held]) -> None:
+        for path, each in found.items():
+            if id(each) not in self._held_ids:
+                self._held_ids.add(id(each))
+                self._held[prefix + path] = each
+
     @staticmethod
     def _saved(cursor: Cursor) -> dict[str, Any]:
         return {"kind": cursor.kind, "state": cursor.state_dict()}
 
     def _load(self, saved: dict[str, Any] | None, verify: bool) -> None:
+        if saved is not None and isinstance(self.cursor, FinishedCursor):
+            self.cursor.kind = saved["kind"]
         if saved is not None and saved["kind"] == self.cursor.kind:
             self.cursor.load_state_dict(saved["state"], verify)
 
@@ -180,6 +201,15 @@ class DataPosition:
                 "sample. If the data is the same, but depends on something that is not saved, pass "
                 f"{option_for({*self._allowed, 'order'})} to go on at the same position."
             ) from None
+
+
+def shared_by_all_ranks(position: dict[str, Any]) -> dict[str, Any]:
+    """What is still true of one rank's saved position after the number of ranks has changed."""
+    left = {name: each for name, each in position["left"].items() if each["kind"] in _KINDS_THAT_ALL_RANKS_SHARE}
+    if len(left) < len(position["left"]):
+        warn("A stream of an earlier fit begins again if it is used again, as the number of ranks has changed.")
+    cursor = position["cursor"] if position["cursor"]["kind"] in _KINDS_THAT_ALL_RANKS_SHARE else None
+    return {**position, "cursor": cursor, "left": left}
 
 
 def _is_empty(state: Any) -> bool:

@@ -3,6 +3,7 @@
 import enum
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from composer.core import State
@@ -32,6 +33,8 @@ class Requests:
         self.listener = Listener(signals)
         self.deadline = Deadline.of_this_job(limit)
         self.driven_by_trainer = False
+        self.after_a_fit: Callable[[], None] = lambda: None
+        """Tells a ``FitTracker`` on Composer's trainer that the call raises although its fit has ended."""
         self.reason: str | None = None
         """Why all ranks have agreed to stop."""
         self._spot = spot
@@ -43,6 +46,7 @@ class Requests:
     def open(self, folder: Path | None) -> None:
         """Begin to listen. Until a fit begins, a signal ends the process at once."""
         self._stop_file = None if folder is None else folder / STOP_FILE
+        self.listener.waits_for_others = dist.get_world_size() > 1
         self.listener.listen()
         _composer.shield_workers(lambda: () if Listener.current is None else Listener.current.signals)
 
@@ -68,6 +72,7 @@ class Requests:
 
     def end_fit(self) -> None:
         self.listener.defers = False
+        self.listener.is_answered = self.listener.has_stopped
         self.deadline.pause()
 
     def note_save(self, seconds: float) -> None:
@@ -96,6 +101,7 @@ class Requests:
             except OSError as error:
                 warn(f"Delete {self._stop_file}, or the next start stops too: {error.strerror}.")
         dist.barrier()  # A launcher ends all ranks as soon as the first has exited.
+        self.listener.is_answered = True
         return self.listener.stop(self.reason, outcome)
 
     def _own_reason(self) -> str | None:

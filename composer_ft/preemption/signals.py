@@ -1,17 +1,24 @@
 """The process's signal handlers. There is one set of them, so the newest trainer has it. It needs no torch."""
 
 import atexit
+import os
 import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 from composer_ft.errors import Preempted
 from composer_ft.notices import say
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+NOTHING_LOST = "No step is lost."
+_WAIT_FOR_THE_NEXT_FIT = 3.0
+_DEAF_AFTER_A_STOP = 10.0
+"""Seconds in which launchers and platforms repeat their signal. A script that lives on can then be ended again."""
 _SAME_KEY_PRESS = 0.05
 """Seconds within which a wrapper such as ``timeout`` passes on the Ctrl-C that the terminal has sent already."""
 
@@ -39,9 +46,17 @@ class Listener:
         self.signals = signals
         self.received: signal.Signals | None = None
         self.defers = False
+        self.waits_for_others = False
+        """Outside a fit, give the ranks a moment to reach the next one, where they can stop together."""
         self.has_stopped = False
         """Once the process is on its way out, further signals must not change its exit code."""
+        self.is_answered = False
+        """Whether a fit has raised for the signal. What the handler raises, a finaliser can swallow."""
+        self.outcome = NOTHING_LOST
+        self._stopped_at = 0.0
         self._interrupted_at: float | None = None
+        self._timer: threading.Timer | None = None
+        self._is_overdue = False
         self._before: dict[signal.Signals, Any] = {}
 
     def listen(self) -> None:
@@ -49,8 +64,10 @@ class Listener:
         if threading.current_thread() is not threading.main_thread():
             say("Signals cannot make this run save, as it is not on the main thread.")
             return
-        if self.has_stopped:
-            self.received, self._interrupted_at, self.has_stopped = None, None, False
+        if self.is_answered:
+            self.received = self._interrupted_at = None
+        self.has_stopped = self.is_answered = False
+        self._cancel_timer()
         if Listener.current not in (None, self):
             assert Listener.current is not None
             Listener.current.give_back()
@@ -60,6 +77,7 @@ class Listener:
                 self._before[each] = signal.SIG_DFL if before is None else before
 
     def close(self) -> None:
+        self._cancel_timer()
         if Listener.current is self and not self.has_stopped:
             self.give_back()
 
@@ -72,22 +90,57 @@ class Listener:
 
     def stop(self, reason: str, outcome: str) -> BaseException:
         """What to raise to end the run."""
-        self.has_stopped, self.defers = True, False
+        self.mark_stopped()
         say(f"Stopped by {reason}. {outcome} Run the same command again to go on.")
         if self.received is signal.SIGINT and in_notebook():
             return KeyboardInterrupt()
         return Preempted(reason)
 
-    def _handle(self, number: int, frame: object) -> None:
+    def mark_stopped(self) -> None:
+        self.has_stopped, self.defers, self._stopped_at = True, False, time.monotonic()
+
+    def answer(self) -> None:
+        """Act on the signal that has been received, at a moment with nothing to lose."""
+        assert self.received is not None
+        if not self.waits_for_others or self._is_overdue:
+            raise self.stop(self.received.name, self.outcome)
+        if self._timer is None:
+            self._timer = threading.Timer(_WAIT_FOR_THE_NEXT_FIT, self._ring, [self.received])
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _ring(self, number: int) -> None:
+        self._is_overdue, self._interrupted_at = True, None
+        os.kill(os.getpid(), number)
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._is_overdue = None, False
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        now = time.monotonic()
         if number == signal.SIGINT:
-            now, first = time.monotonic(), self._interrupted_at
-            if first is not None and now - first > _SAME_KEY_PRESS:
-                self.has_stopped = True
+            if self._interrupted_at is not None and now - self._interrupted_at > _SAME_KEY_PRESS:
+                self.mark_stopped()
                 raise KeyboardInterrupt
-            self._interrupted_at = first or now
+            self._interrupted_at = self._interrupted_at or now
         self.received = self.received or signal.Signals(number)
-        if not self.defers and not self.has_stopped:
-            raise self.stop(self.received.name, "No step is lost.")
+        is_exiting = not threading.main_thread().is_alive()
+        if is_exiting or (self.has_stopped and now - self._stopped_at < _DEAF_AFTER_A_STOP):
+            return
+        # Composer's own trainer tells no callback when a fit has raised.
+        if not (self.defers and any(each.f_code.co_name == "fit" for each, _ in traceback.walk_stack(frame))):
+            self.answer()
+
+
+def _leave_the_child_its_signals() -> None:
+    """A pool ends its processes with SIGTERM, and waits for them."""
+    if Listener.current is not None:
+        Listener.current.give_back()
+
+
+os.register_at_fork(after_in_child=_leave_the_child_its_signals)
 
 
 @atexit.register

@@ -138,8 +138,7 @@ class SpotWatch:
         failures = 0
         while not closed.is_set():
             try:
-                for notice in self._cloud.notices():
-                    self._note(notice)
+                self._note(list(self._cloud.notices()))
                 failures = 0
             except Exception as error:
                 failures += 1
@@ -147,10 +146,10 @@ class SpotWatch:
                     say(f"Cannot read spot notices from {self._cloud.url}, and still trying: {error!r}", any_rank=True)
             closed.wait(self._cloud.interval)
 
-    def _note(self, notice: Notice) -> None:
-        if notice.must_stop:
-            self.stop_reason = notice.text
-        elif notice not in self._seen:
-            self._seen.add(notice)
-            say(f"Saving because of {notice.text}.", any_rank=True)
-            self.wants_save = True
+    def _note(self, notices: list[Notice]) -> None:
+        self.stop_reason = next((notice.text for notice in notices if notice.must_stop), None)
+        for notice in notices:
+            if not notice.must_stop and notice not in self._seen:
+                self._seen.add(notice)
+                say(f"Saving because of {notice.text}.", any_rank=True)
+                self.wants_save = True

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
 import random
@@ -16,7 +17,6 @@ import torch
 from composer.utils import get_composer_env_dict
 
 from composer_ft.data.shared_memory import remove_stale_segments
-from composer_ft.preemption.signals import Listener
 
 
 class Job:
@@ -30,7 +30,9 @@ class Job:
         self.group = 0
 
     def __enter__(self) -> "Job":
-        get_composer_env_dict()  # Slow the first time in a process, so do it before the fork.
+        # These are slow the first time in a process, so do them before the fork.
+        get_composer_env_dict()
+        importlib.import_module("composer.algorithms")
         gc.freeze()  # Or the child's first collection would copy every page.
         try:
             for rank in range(self._ranks):
@@ -61,8 +63,6 @@ class Job:
 
     def _in_child(self, rank: int) -> None:
         os.setpgid(0, self.group)
-        if Listener.current is not None:
-            Listener.current.give_back()
         if self._outputs is not None:
             sys.stdout = sys.stderr = self._outputs[rank].open("w", buffering=1)
             for descriptor in (1, 2):

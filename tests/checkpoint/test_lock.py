@@ -7,6 +7,7 @@ import pytest
 from composer.core import Callback
 
 from composer_ft import CheckpointError, Preempted
+from composer_ft.checkpoint.store import Store
 from composer_ft.data import ResumableLoader
 from tests import parts
 from tests.parts import Log
@@ -59,6 +60,20 @@ def test_a_live_run_can_be_read_and_a_reader_keeps_nobody_out(folder):
     reader = parts.trainer(folder)
     reader.load_latest()
     assert (reads.result, exit_codes(1, lambda: fit(parts.trainer(folder)))) == ([2], [0])
+
+
+def test_a_reader_follows_a_writer_that_prunes_what_it_has_just_verified(folder, monkeypatch):
+    def verify_and_be_overtaken(store, manifest):
+        verify(store, manifest)
+        monkeypatch.undo()
+        fit(parts.trainer(folder, save_num_checkpoints_to_keep=1))
+
+    with pytest.raises(parts.Crash):
+        fit(parts.trainer(folder, Log(crash_at=3)))
+    reader, verify = parts.trainer(folder), Store.verify
+    monkeypatch.setattr(Store, "verify", verify_and_be_overtaken)
+    reader.load_latest()
+    assert reader.state.timestamp.batch == 10
 
 
 def test_an_older_trainer_in_the_process_neither_blocks_nor_frees_the_lock(folder):

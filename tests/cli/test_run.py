@@ -69,8 +69,7 @@ def test_a_stage_can_be_appended_but_a_begun_one_not_removed(folder, tmp_path):
     run(folder, *SHORT)
     assert "Stage 4/4 [b]more finished at batch 29" in run(folder, *SHORT, file=longer).output
     assert list(last_state(folder)["optimizers"]) == ["SGD"]
-    with pytest.warns(UserWarning, match="without reaching"):
-        assert "lacks stages" in run(folder, *SHORT).output
+    assert "lacks stages" in run(folder, *SHORT).output
 
 
 def test_a_part_can_come_from_a_module_beside_the_file(folder, tmp_path, monkeypatch):

@@ -1,10 +1,15 @@
 """Reading and checking a file. None of this needs torch."""
 
+import json
 from pathlib import Path
 
+import jsonschema
 import pytest
+from click.testing import CliRunner
+from ruamel.yaml import YAML
 
-from composer_ft.curriculum.schema import validate
+from composer_ft.cli import main
+from composer_ft.curriculum.check import validate
 from composer_ft.curriculum.source import CurriculumError, read
 
 DIGITS = Path(__file__).parents[2] / "yamls" / "digits.yaml"
@@ -35,6 +40,42 @@ def test_a_file_as_people_save_it_reads_the_same(tmp_path, content):
     assert load(tmp_path / "é.yaml") == load(DIGITS)
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("10 ep", "10ep"),
+        ("3 Epochs", "3ep"),
+        ("2B tok", "2000000000tok"),
+        ("1.5Mtok", "1500000tok"),
+        ("100_000tok", "100000tok"),
+        ("1e6 tokens", "1000000tok"),
+        ("10k steps", "10000ba"),
+        ("2ba", "2ba"),
+        ("10min", "600sec"),
+        ("10m", "600sec"),
+        ("1h 30min", "5400sec"),
+    ],
+)
+def test_a_time_as_people_type_it(typed, meant):
+    assert load(DIGITS, f"save_interval={typed}").save_interval == meant
+
+
+def test_an_accent_is_the_same_however_it_is_encoded():
+    composed, decomposed = "caf\u00e9", "cafe\u0301"
+    changed = load(DIGITS, f"datasets.{composed}=digits", f"stages.0.data={decomposed}")
+    assert list(changed.stages[0].data) == [composed]
+
+
+@pytest.mark.parametrize("path", sorted(DIGITS.parent.glob("*.yaml")), ids=lambda path: path.stem)
+def test_the_json_schema_takes_each_example_and_no_misspelt_one(path):
+    schema = json.loads(CliRunner().invoke(main, ["schema"]).output)
+    values = YAML(typ="safe").load(path)
+    jsonschema.validate({**values, "seed": "${oc.env:SEED}"}, schema)
+    values["stages"][-1]["durations"] = "1ep"
+    with pytest.raises(jsonschema.ValidationError, match="durations"):
+        jsonschema.validate(values, schema)
+
+
 def test_overrides_reach_lists_and_interpolations(monkeypatch):
     monkeypatch.setenv("PLACE", "/data")
     changed = load(DIGITS, "run_name=2026-12-25", "stages.1.duration=2ep", "stages.0.scheduler.name=cosine")
@@ -58,6 +99,20 @@ def test_overrides_reach_lists_and_interpolations(monkeypatch):
         ("seed: 17", "seed: !!python/object/apply:os.getpid []", "constructor"),
         ("${run_name}", "${name}", "'name' not found"),
         ("seed: 17", "allow_changes: [rate]", "does not know 'rate'"),
+        ("duration: 25ep", "duration: 25", "Did you mean 25ep or 25ba"),
+        ("duration: 25ep", "duration: 10m", "wall clock"),
+        ("duration: 25ep", "duration: 1,000ba", "Did you mean 1000ba"),
+        ("duration: 25ep", "duraton: 25ep", "Did you mean 'duration'"),
+        ("data: up_to_9", "data: {up_to_9: 1, up_to_3: -0.3}", "negative. Did you mean 0.3"),
+        ("data: up_to_9", "data: {up_to_9: 0, up_to_3: 0}", "all 0"),
+        ("data: up_to_9", "data: {up_to_9, up_to_3}", "needs a weight"),
+        ("data: up_to_9", "data: [up_to_9, up_to_3]", "gives each dataset a weight"),
+        ("name: decoupled_adamw", "name: decupled_adamw", "Did you mean 'decoupled_adamw'"),
+        ("seed: 17", "algorithms: {gradient_cliping: {}}", "Did you mean 'gradient_clipping'"),
+        ("seed: 17", "precision: bf16", "Did you mean 'amp_bf16'"),
+        ("seed: 17", "export: {hugingface: final}", "Did you mean 'huggingface'"),
+        ("seed: 17", "variables: [*.wte.*]", "needs quotes"),
+        ("name: ten", "early_stop: {monitor: A, patience: 1ep}\n    name: ten", "needs an eval_interval"),
     ],
 )
 def test_a_mistake_gives_its_line_and_cause(tmp_path, right, wrong, cause):

@@ -1,11 +1,9 @@
-import fcntl
-import os
-import tempfile
-from pathlib import Path
+import contextlib
 
 import pytest
 
 from tests.data import sources
+from tests.ranks import streaming_lock
 
 
 @pytest.fixture(scope="session")
@@ -21,9 +19,6 @@ def files(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def one_streaming_test_at_a_time(request):
-    """mosaicml-streaming takes the first free number for its shared memory, and two processes can take the same."""
-    with Path(tempfile.gettempdir(), f"composer_ft-tests-{os.getuid()}.lock").open("w") as lock:
-        if "streaming" in request.node.name.lower() or request.path.name == "test_libraries.py":
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    uses_streaming = "streaming" in request.node.name.lower() or request.path.name == "test_libraries.py"
+    with streaming_lock() if uses_streaming else contextlib.nullcontext():
         yield
-        fcntl.flock(lock, fcntl.LOCK_UN)

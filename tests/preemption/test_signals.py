@@ -1,5 +1,6 @@
 """Real signals to real processes. After each, the harness demands exit code 75 and that no step is trained twice."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ import torch
 from composer.algorithms import EMA
 from composer.core import Callback, Evaluator
 from composer.optim import LinearScheduler
+from composer.utils import dist
 from torch.utils.data import DataLoader
 
 from composer_ft import Preempted
@@ -151,6 +153,74 @@ def test_a_notebook_gets_its_interrupt_after_the_save_and_the_cell_goes_on(folde
         return saved, log.steps
 
     assert on_ranks(1, notebook) == [("ep0-ba3-rank0.pt", [0, 1, 2, 3, 4])]
+
+
+@pytest.mark.parametrize("kind", parts.BOTH)
+@pytest.mark.parametrize("moment", [("batch_end", 5), ("fit_end", 1)])
+def test_a_fit_that_is_called_again_after_a_stop_at_its_end_does_not_train_twice(folder, kind, moment):
+    def script():
+        log, data = Log(), parts.loader()
+        trainer = parts.trainer(folder, Sends(signal.SIGTERM, *moment), log, kind=kind)
+        with pytest.raises(Preempted):
+            trainer.fit(train_dataloader=data, duration="1ep")
+        stood_at = int(trainer.state.timestamp.batch)
+        trainer.fit(train_dataloader=data, duration="1ep")
+        trainer.fit(train_dataloader=data, duration="2ba")
+        return stood_at, log.steps
+
+    assert on_ranks(1, script) == [(5, list(range(7)))]
+
+
+def test_a_hook_can_end_the_processes_that_it_starts(folder):
+    class StartsOne(Callback):
+        def batch_end(self, state, logger):
+            process = multiprocessing.get_context("fork").Process(target=time.sleep, args=(50,))
+            process.start()
+            time.sleep(0.2)
+            process.terminate()
+            process.join(5)
+            assert process.exitcode is not None
+
+    on_ranks(1, lambda: parts.trainer(folder, StartsOne()).fit(train_dataloader=parts.loader(), duration="1ba"))
+
+
+@pytest.mark.parametrize("kind", parts.BOTH)
+def test_a_signal_ends_a_script_that_has_caught_an_error(folder, kind):
+    def script():
+        trainer = parts.trainer(folder, Log(crash_at=2), kind=kind)
+        with pytest.raises(parts.Crash):
+            trainer.fit(train_dataloader=parts.loader(), duration="1ep")
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    assert exit_codes(1, script) == [75]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_signal_to_one_rank_between_fits_stops_all_even_if_a_finaliser_swallows_it(folder, ranks):
+    class Swallows:
+        def __del__(self):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def script():
+        trainer = parts.trainer(folder)
+        trainer.fit(train_dataloader=ResumableLoader(parts.Numbered(), 4), duration="1ba")
+        if dist.get_global_rank() == ranks - 1:
+            Swallows()
+        trainer.fit(duration="9ba")
+
+    assert exit_codes(ranks, script) == [75] * ranks
+    assert [path.name for path in parts.payloads(folder)] == ["ep0-ba1-rank0.pt"]
+
+
+def test_ranks_with_no_fit_left_exit_on_a_signal(folder, monkeypatch):
+    def script():
+        trainer = parts.trainer(folder)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(20)
+        trainer.close()
+
+    monkeypatch.setattr("composer_ft.preemption.signals._WAIT_FOR_THE_NEXT_FIT", 0.5)
+    assert exit_codes(2, script) == [75, 75]
 
 
 def test_signals_that_are_not_named_or_no_longer_needed_keep_their_handlers(folder):

@@ -1,4 +1,4 @@
-"""The model and the dataset that a curriculum can use without any code of its own."""
+"""A small model and a small dataset, with which a curriculum trains in seconds."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -24,10 +24,8 @@ def mlp(in_features: int, num_classes: int, hidden: Sequence[int] = (128,), drop
 
 def digits(split: Literal["train", "held_out"] = "train", classes: Sequence[int] = range(10)) -> TensorDataset:
     """scikit-learn's 1,797 handwritten digits of 8 by 8 pixels. Every fifth is held out."""
-    try:
-        from sklearn.datasets import load_digits
-    except ModuleNotFoundError:
-        raise ValueError("the digits need scikit-learn: pip install scikit-learn") from None
+    from sklearn.datasets import load_digits
+
     if split not in ("train", "held_out"):
         raise ValueError(f"split must be train or held_out, not {split!r}")
     if not isinstance(classes, list | tuple | range) or not classes or not set(classes) <= set(range(10)):

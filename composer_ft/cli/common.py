@@ -1,0 +1,37 @@
+"""What the commands that read a curriculum have in common."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from composer_ft.errors import ResumeError
+
+if TYPE_CHECKING:
+    from composer_ft.curriculum.schema import Curriculum
+    from composer_ft.curriculum.source import Source
+
+overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+
+
+def read(file: Path, overrides: Sequence[str]) -> "tuple[Source, Curriculum]":
+    from composer_ft.curriculum import check, source
+
+    found = source.read(file, overrides)
+    return found, check.validate(found)
+
+
+@contextlib.contextmanager
+def plain_messages() -> Iterator[None]:
+    """Show mistakes, refusals and warnings without any traceback or line of code."""
+    from composer_ft.curriculum.source import CurriculumError
+
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.filterwarnings("ignore", "Cannot split tensor")  # Composer's remark on an epoch's short last batch.
+    try:
+        yield
+    except (CurriculumError, ResumeError) as error:
+        raise click.ClickException(str(error)) from None

@@ -1,0 +1,93 @@
+"""What the names in a curriculum stand for. It needs no torch, so a misspelt name shows at once.
+
+The names are llm-foundry's where it has one, and otherwise the class's in lower case with underscores.
+"""
+
+import re
+
+_PARTS = "composer_ft.curriculum.parts"
+
+
+def _classes(module: str, names: str, suffix: str = "") -> dict[str, str]:
+    words = r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])"
+    return {re.sub(words, "_", name).lower(): f"{module}.{name}{suffix}" for name in names.split()}
+
+
+KNOWN: dict[str, dict[str, str]] = {
+    "model": {
+        "mlp": f"{_PARTS}.toys.mlp",
+        "hf_causal_lm": f"{_PARTS}.hf_models.causal_lm",
+        "hf_classifier": f"{_PARTS}.hf_models.classifier",
+        "torchvision": f"{_PARTS}.vision.model",
+    },
+    "tokenizer": {"hf_tokenizer": f"{_PARTS}.hf_models.tokenizer"},
+    "parallelism": {name.lower(): f"composer.utils.parallelism.{name}Config" for name in ("FSDP", "FSDP2", "TP")},
+    "dataset": {
+        "digits": f"{_PARTS}.toys.digits",
+        "text": f"{_PARTS}.text.text",
+        "hf": f"{_PARTS}.hf_data.dataset",
+        "image_folder": f"{_PARTS}.vision.image_folder",
+        "streaming": f"{_PARTS}.shards.dataset",
+    },
+    "optimizer": {
+        **{name.lower(): f"torch.optim.{name}" for name in ("Adafactor", "Adagrad", "Adam", "AdamW", "RMSprop", "SGD")},
+        "decoupled_adamw": "composer.optim.DecoupledAdamW",
+        "decoupled_sgdw": "composer.optim.DecoupledSGDW",
+    },
+    "scheduler": {
+        **_classes(
+            "composer.optim",
+            "Constant ConstantWithWarmup Exponential MultiStep MultiStepWithWarmup Polynomial PolynomialWithWarmup "
+            "Step",
+            "Scheduler",
+        ),
+        "cosine": "composer.optim.CosineAnnealingScheduler",
+        "cosine_with_warmup": "composer.optim.CosineAnnealingWithWarmupScheduler",
+        "cosine_warm_restarts": "composer.optim.CosineAnnealingWarmRestartsScheduler",
+        "linear_decay": "composer.optim.LinearScheduler",
+        "linear_decay_with_warmup": "composer.optim.LinearWithWarmupScheduler",
+        "warmup_stable_decay": "composer_ft.schedulers.WarmupStableDecayScheduler",
+    },
+    "algorithm": {
+        **_classes(
+            "composer.algorithms",
+            "Alibi AugMix BlurPool ChannelsLast ColOut CutMix CutOut EMA Factorize GatedLinearUnits GhostBatchNorm "
+            "GradientClipping GyroDropout LabelSmoothing LayerFreezing MixUp ProgressiveResizing RandAugment SAM "
+            "SelectiveBackprop SeqLengthWarmup SqueezeExcite StochasticDepth SWA WeightStandardization",
+        ),
+        "low_precision_layernorm": "composer.algorithms.LowPrecisionLayerNorm",
+        "low_precision_groupnorm": "composer.algorithms.LowPrecisionGroupNorm",
+        **_classes("composer_ft.algorithms", "Freeze ResetOptimizer SkipBatches"),
+    },
+    "callback": {
+        **_classes(
+            "composer.callbacks",
+            "ActivationMonitor EarlyStopper FreeOutputs ImageVisualizer LRMonitor MemoryMonitor MemorySnapshot "
+            "OOMObserver OptimizerMonitor RuntimeEstimator SpeedMonitor SystemMetricsMonitor ThresholdStopper",
+        ),
+        "nan_monitor": "composer.callbacks.NaNMonitor",
+        "generate_callback": "composer.callbacks.Generate",
+        "export_for_inference": "composer.callbacks.ExportForInferenceCallback",
+    },
+    "logger": {
+        **{
+            name.lower(): f"composer.loggers.{name}Logger"
+            for name in ("CometML", "Console", "File", "InMemory", "MLFlow", "MosaicML", "Neptune", "Slack", "WandB")
+        },
+        "tensorboard": "composer.loggers.TensorboardLogger",
+        "in_memory_logger": "composer.loggers.InMemoryLogger",
+    },
+}
+
+_BY_LETTERS = {kind: {name.replace("_", ""): path for name, path in names.items()} for kind, names in KNOWN.items()}
+
+
+def import_path(kind: str, name: str) -> str | None:
+    """What ``name`` stands for, or None. Case and underscores do not count, so ``mixup`` is ``mix_up``."""
+    if is_import_path(name):
+        return name
+    return _BY_LETTERS[kind].get(name.lower().replace("_", ""))
+
+
+def is_import_path(name: str) -> bool:
+    return "." in name and all(piece.isidentifier() for piece in name.split("."))

@@ -1,0 +1,97 @@
+"""The types of a curriculum's values, which take them as people type them."""
+
+import math
+import re
+import unicodedata
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from composer_ft.counters import Span
+from composer_ft.spelling import seconds_in, training_time
+
+
+def _time_in(*units: str) -> BeforeValidator:
+    def parse(value: Any) -> str:
+        text = str(value)
+        if (seconds := seconds_in(text)) is not None:
+            if "sec" not in units:
+                raise ValueError(
+                    f"{value!r} is a time on the wall clock, which would give another model at each run. "
+                    f"Use one of {', '.join(units)}; time_limit ends a start after so long"
+                )
+            time: str | None = f"{math.ceil(seconds)}sec"
+        else:
+            time = training_time(text)
+        match = re.fullmatch(r"([\d.]+)([a-z]+)", time or "")
+        if match is None or match[2] not in units:
+            raise ValueError(f"{value!r} is not a number with a unit. {_time_hint(text, units)}")
+        if not match[1].isdigit() or not int(match[1]):
+            raise ValueError(f"{value!r} must be a whole number above 0")
+        return match[0]
+
+    return BeforeValidator(parse)
+
+
+def _time_hint(text: str, units: tuple[str, ...]) -> str:
+    if "," in text and (time := training_time(text.replace(",", "")) or seconds_in(text.replace(",", ""))):
+        return f"A comma is ambiguous. Did you mean {time}?"
+    number = re.match(r"\s*(\d[\d_]*)", text)
+    examples = (f"{number[1] if number else 2}{'min' if unit == 'sec' else unit}" for unit in units)
+    return f"Did you mean {' or '.join(examples)}?"
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return str(value)
+    return value
+
+
+def _name(value: Any) -> Any:
+    """An accent can be typed as one character or as two."""
+    value = _text(value)
+    return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
+
+
+def one_or_many(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+def _weight(value: Any) -> float:
+    try:
+        weight = float(value.removesuffix("%") if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        weight = math.nan
+    if isinstance(value, bool) or not math.isfinite(weight):
+        raise ValueError(f"a weight is a number such as 0.3 or 30, or [first, last] for a ramp, not {value!r}")
+    if weight < 0:
+        raise ValueError(f"a weight cannot be negative. Did you mean {-weight:g}?")
+    return weight
+
+
+def _ramp(value: Any) -> tuple[float, float]:
+    first, last = value if isinstance(value, list) and len(value) == 2 else (value, value)
+    return _weight(first), _weight(last)
+
+
+def _microbatch(value: Any) -> Any:
+    if value not in (None, "auto") and (isinstance(value, bool) or not str(value).isdigit() or not int(value)):
+        raise ValueError(f"must be a whole number above 0, or auto, not {value!r}")
+    return value if value in (None, "auto") else int(value)
+
+
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_text, json_schema_input_type=str | int)]
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_name, json_schema_input_type=str | int)]
+Names = Annotated[list[Name], BeforeValidator(one_or_many, json_schema_input_type=list[str] | str)]
+Duration = Annotated[str, _time_in("ep", "ba", "sp", "tok")]
+Interval = Annotated[str, _time_in("ep", "ba", "sp", "tok", "sec")]
+WallTime = Annotated[str, _time_in("sec")]
+Ramp = Annotated[tuple[float, float], BeforeValidator(_ramp, json_schema_input_type=float | str | list[float | str])]
+Positive = Annotated[int, Field(gt=0)]
+Microbatch = Annotated[Any, BeforeValidator(_microbatch, json_schema_input_type=int | Literal["auto"] | None)]
+
+
+def span_of(time: str) -> Span:
+    """Of a time that has been checked, such as ``10ep``."""
+    unit = time.lstrip("0123456789")
+    return Span(int(time.removesuffix(unit)), unit)

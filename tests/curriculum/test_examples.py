@@ -1,0 +1,90 @@
+"""The files in ``yamls/``, shortened, with their real models. ``digits.yaml`` runs whole in ``tests/cli``."""
+
+import re
+import runpy
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+import torchvision
+import transformers
+
+from composer_ft.testing import Kill, KillTest
+from tests.curriculum.files import YAMLS, as_script, command
+from tests.ranks import on_ranks
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("examples")
+    for path in YAMLS.glob("*.yaml"):
+        shutil.copy(path, folder)
+    runpy.run_path(str(YAMLS / "make_data.py"))["make"](folder / "data")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    shutil.rmtree(tmp_path)  # The checkpoints are large.
+
+
+def run(file, *overrides):
+    """In a process of its own, so that the models do not make later forks slow."""
+
+    def output():
+        result = command("run", file, "cache_dir=cache", *overrides)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    return on_ranks(1, output, timeout=600)[0]
+
+
+def test_five_datasets_show_the_forgetting():
+    output = run(YAMLS / "five_datasets.yaml", "stages.4.early_stop.target=0.3")
+    first = [float(score) for score in re.findall(r"first MulticlassAccuracy (\S+),", output)]
+    assert len(first) == 5
+    assert first[0] > 0.95 > 0.5 > first[-1]
+    assert int(re.findall(r"finished at batch (\d+)", output)[-1]) < 648
+
+
+def test_distilgpt2_learns_is_killed_in_each_stage_and_at_each_edge_and_exports(examples, tmp_path):
+    short = ["stages.0.duration=128tok", "stages.1.duration=2ba", "stages.2.duration=4sp", "scheduler=constant"]
+    small = ["model.max_seq_len=32", "global_train_batch_size=2", "eval_subset_num_batches=1", "cache_dir=cache"]
+    light = ["optimizer={name: sgd, lr: 0.01}", "save_interval=1ba", "save_num_checkpoints_to_keep=1", "export=null"]
+    file, overrides = examples / "distilgpt2.yaml", [*short, *small, *light]
+    test = KillTest(as_script(file, *overrides), tmp_path, timeout=600)
+    within, at_the_edge = Kill("after_backward", 2), Kill("fit_start", 2)
+    assert test.check(within, at_the_edge, within, at_the_edge, within).steps == 6
+
+    def held_out_losses():
+        (folder,) = tmp_path.glob("reference-*/run")
+        assert command("export", file, "final", *overrides, f"save_folder={folder}").exit_code == 0
+        text = (examples / "data" / "held_out.txt").read_text()
+        ids = transformers.AutoTokenizer.from_pretrained("final")(text, return_tensors="pt")["input_ids"][0, :512].view(
+            -1, 32
+        )
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        with torch.no_grad():
+            return [float(load(name)(ids, labels=ids).loss) for name in ("final", "distilbert/distilgpt2")]
+
+    ((trained, pretrained),) = on_ranks(1, held_out_losses, timeout=600)
+    assert trained < pretrained
+
+
+def test_lora(examples):
+    short = ["stages.0.duration=1ba", "stages.1.duration=2ba", "global_train_batch_size=2", "eval_subset_num_batches=1"]
+    assert "adapters finished at batch 3, held_out CrossEntropy" in run(
+        examples / "lora.yaml", *short, "scheduler=constant"
+    )
+    classify = on_ranks(1, lambda: transformers.pipeline("text-classification", "runs/lora-final")("x = 1")[0]["label"])
+    assert classify[0] in ("code", "prose")
+
+
+def test_vision(examples):
+    short = ["stages.0.duration=4ba", "stages.1.duration=2ba", "global_train_batch_size=4", "eval_subset_num_batches=1"]
+    assert "polish finished at batch 6" in run(examples / "vision.yaml", *short, "scheduler=constant")
+    weights = safetensors.torch.load_file("runs/vision.safetensors")
+    assert not torchvision.models.resnet18(num_classes=10).load_state_dict(weights).missing_keys
