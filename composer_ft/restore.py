@@ -7,6 +7,7 @@ from composer.loggers import Logger, LoggerDestination, ProgressBarLogger
 from composer.utils import reproducibility
 
 from composer_ft import rates
+from composer_ft.algorithms import Freeze
 from composer_ft.bookkeeper import Bookkeeper, Progress, replaces_optimizer, restarts_schedule
 from composer_ft.callbacks import FitTracker, Preemption
 from composer_ft.checkpoint import hooks, optimizer, payload
@@ -31,6 +32,8 @@ class Restore:
         self._state, self._logger, self._snapshot, self._decision = state, logger, snapshot, decision
         self._trains_on = decision.action is Action.RESUME
         self._optimizer = snapshot.state["optimizers"].get(type(state.optimizers[0]).__qualname__)
+        self._thaws = "algorithms" in decision.changed
+        """A ``Freeze`` may be gone, so what all have frozen is thawed, and those that are left decide anew."""
         self._hooks: list[tuple[object, object]] = []
         self._progress: Progress | None = None
 
@@ -43,8 +46,7 @@ class Restore:
         state, snapshot, decision = self._state, self._snapshot, self._decision
         payload.check_model(state, snapshot.state["model"], source, strict)
         payload.restore_model(state, self._logger, snapshot)
-        if "trainable" not in decision.changed:
-            payload.restore_frozen(state, snapshot)
+        self._restore_frozen()
         if self._optimizer is None:
             warn(
                 f"{source} is of another optimizer, so {type(state.optimizers[0]).__name__} starts with a fresh state."
@@ -59,7 +61,8 @@ class Restore:
         # A finished fit has no progress bar to draw, and loggers hear nothing of fits that are replayed.
         left_out = () if self._trains_on else LoggerDestination if keeper.replaying else ProgressBarLogger
         callbacks = [callback for callback in untracked_callbacks(state) if not isinstance(callback, left_out)]
-        self._hooks = hooks.pair(state.algorithms, snapshot.saved("algorithms"), self._trains_on)
+        algorithms = [each for each in state.algorithms if not (self._thaws and isinstance(each, Freeze))]
+        self._hooks = hooks.pair(algorithms, snapshot.saved("algorithms"), self._trains_on)
         self._hooks += hooks.pair(callbacks, snapshot.saved("callbacks"), self._trains_on)
         hooks.restore(self._hooks)
 
@@ -67,8 +70,7 @@ class Restore:
         state, progress = self._state, self._progress
         assert progress is not None
         payload.restore_model(state, self._logger, self._snapshot)
-        if "trainable" not in self._decision.changed:
-            payload.restore_frozen(state, self._snapshot)
+        self._restore_frozen()
         rates.apply_settings(state.optimizers[0], rates.settings_of(progress.groups))
         state.timestamp, state.max_duration = progress.timestamp, progress.max_duration
         hooks.restore(
@@ -94,6 +96,13 @@ class Restore:
 
     def restore_modes(self) -> None:
         payload.restore_modes(self._state, self._snapshot.resume.get("in_eval_mode", ()))
+
+    def _restore_frozen(self) -> None:
+        if "trainable" in self._decision.changed:
+            return
+        saved = self._snapshot.saved("algorithms") if self._thaws else []
+        thawed = {name for kind, state in saved if kind == Freeze.__name__ for name in state.get("frozen", ())}
+        payload.restore_frozen(self._state, self._snapshot, thawed)
 
 
 def restore_for_inference(state: State, logger: Logger, snapshot: Snapshot, source: str, strict: bool) -> None:

@@ -47,6 +47,7 @@ def training_time(text: str) -> str | None:
 
 def unknown(what: str, name: object, choices: Iterable[str]) -> str:
     known = sorted(choices)
-    near = difflib.get_close_matches(str(name), known, n=1)
+    near = [each for each in known if each.strip().lower() == str(name).strip().lower()]
+    near = near or difflib.get_close_matches(str(name), known, n=1)
     hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {some(known, 40)}." if known else "There are none."
     return f"unknown {what} {name!r}. {hint}"

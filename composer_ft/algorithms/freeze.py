@@ -28,7 +28,8 @@ class Freeze(Algorithm):
 
     def __init__(self, patterns: str | Iterable[str] | Mapping[str, int | str | Time | None]) -> None:
         if not isinstance(patterns, Mapping):
-            patterns = dict.fromkeys([patterns] if isinstance(patterns, str) else patterns)
+            is_many = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+            patterns = dict.fromkeys(patterns if is_many else [str(patterns)])
         if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
             raise ValueError(f"Freeze takes one or more patterns, such as '*.embedding.*', not {patterns!r}.")
         self._thaws_at = {each: None if at is None else moment(at, each) for each, at in patterns.items()}
@@ -72,14 +73,19 @@ class Freeze(Algorithm):
             raise ValueError(f"Freezing {self.patterns} leaves no parameter to train.")
 
     def _set(self, active: list[str], state: State) -> None:
+        """Together with any other ``Freeze``, so that a parameter thaws only once none wants it frozen."""
         parallel.reshard(state)
-        named, before = _named(bare_model(state)), set(self._frozen)
+        self._active, named = active, _named(bare_model(state))
+        everyone = [each for each in state.algorithms if isinstance(each, Freeze)]
+        before = {name for each in everyone for name in each._frozen}
         for name, parameter in named:
             parameter.requires_grad_(parameter.requires_grad or name in before)
-        wanted = [(name, each) for name, each in named if each.requires_grad and self._pattern_of(name) in active]
-        for _, parameter in wanted:
-            parameter.requires_grad_(False)
-        self._active, self._frozen = active, [name for name, _ in wanted]
+        trainable = [name for name, parameter in named if parameter.requires_grad]
+        for each in everyone:
+            each._frozen = [name for name in trainable if each._pattern_of(name) in each._active]
+        wanted = {name for each in everyone for name in each._frozen}
+        for name, parameter in named:
+            parameter.requires_grad_(parameter.requires_grad and name not in wanted)
 
     def _pattern_of(self, name: str) -> str | None:
         return next((pattern for pattern in self._thaws_at if fnmatchcase(name, pattern)), None)

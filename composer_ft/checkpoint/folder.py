@@ -147,7 +147,7 @@ class RunFolder:
         return self._store.next_number
 
     def save(self, state: State, snapshot: Snapshot, ledger: Ledger) -> None:
-        team, body = self._team, json.loads(ledger.to_json())
+        team, body = self._team, json.loads(snapshot.state["callbacks"][payload.TRACKER]["ledger"])
         if state.fsdp_config is None:
             name = _format(self.options.filename, state.run_name, ledger)
             parts = [_part("payload", name, snapshot.payload), _part("resume", _RESUME_FILE, snapshot.resume)]

@@ -1,7 +1,7 @@
 """Capture a trainer's state, and put it back."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from composer_ft.notices import some, warn
 from composer_ft.team import Team
 
 TRACKER = "FitTracker"
+LOAD_WHAT_MATCHES = ", or pass load_strict_model_weights=False to load what matches"
 _CAPTURED_HERE = ("model", "optimizers", "schedulers", "algorithms", "callbacks", "dataset_state")
 
 
@@ -167,7 +168,7 @@ def check_model(state: State, saved: dict[str, Any], source: str, strict: bool) 
     if problems := [f"  {kind}: {some(keys)}" for kind, keys in kinds.items() if keys]:
         message = "\n".join([f"The model does not match {source}.", *problems])
         if reshaped or strict:
-            cure = "" if reshaped else ", or pass load_strict_model_weights=False to load what matches"
+            cure = "" if reshaped else LOAD_WHAT_MATCHES
             raise SetupChangedError(f"{message}\nBuild the model as it was then{cure}.")
         warn(message)
 
@@ -186,12 +187,14 @@ def restore_model(state: State, logger: Logger, snapshot: Snapshot) -> None:
             parameter.detach().copy_(saved[name])
 
 
-def restore_frozen(state: State, snapshot: Snapshot) -> None:
+def restore_frozen(state: State, snapshot: Snapshot, thawed: Collection[str]) -> None:
     if "frozen" in snapshot.resume:
         frozen = set(snapshot.resume["frozen"])
         for name, parameter in optimizer.named_parameters(state).items():
             if name in snapshot.state["model"] or name in frozen:
                 parameter.requires_grad_(name not in frozen)
+        for name, parameter in optimizer.bare_model(state).named_parameters(remove_duplicate=False) if thawed else ():
+            parameter.requires_grad_(parameter.requires_grad or optimizer.saved_name(name) in thawed)
 
 
 def modules_in_eval_mode(state: State) -> list[str]:

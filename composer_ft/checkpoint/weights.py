@@ -11,7 +11,7 @@ from composer_ft.checkpoint.manifest import Damaged, Manifest
 from composer_ft.checkpoint.optimizer import saved_name
 from composer_ft.checkpoint.store import Store
 from composer_ft.errors import CheckpointError
-from composer_ft.notices import say, some
+from composer_ft.notices import say, some, warn
 
 
 def read_weights(folder: Path, number: int | None, averaged: bool) -> dict[str, torch.Tensor]:
@@ -29,7 +29,7 @@ def read_weights(folder: Path, number: int | None, averaged: bool) -> dict[str, 
     if not averaged:
         return dict(weights)
     # The last is the stage's own, if the run has one too.
-    average = next(filter(None, (_average_in(*each) for each in reversed(algorithms))), None)
+    average = next(filter(None, (_average_in(state) for _, state in reversed(algorithms))), None)
     if average is None:
         raise CheckpointError(f"Checkpoint {_title(manifest)} has no averaged weights: no EMA or SWA had begun in it.")
     return _with_average(weights, average)
@@ -52,9 +52,11 @@ def _title(manifest: Manifest) -> str:
     return f"{manifest.number} (batch {record['now']['batch']:,}{place})"
 
 
-def _average_in(algorithm: str, state: dict[str, Any]) -> dict[str, torch.Tensor] | None:
+def _average_in(state: dict[str, Any]) -> dict[str, torch.Tensor] | None:
     if state.get("ema_started"):
         return {**state["ema_model"]["named_parameters_dict"], **state["ema_model"]["named_buffers_dict"]}
+    if state.get("swa_completed"):
+        warn("SWA had reached its swa_end, so its average holds nothing of the steps since then.")
     if state.get("swa_started"):
         return {name.removeprefix("module."): each for name, each in state["swa_model"].items() if name != "n_averaged"}
     return None

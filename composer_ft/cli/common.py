@@ -1,6 +1,8 @@
 """What the commands that read a curriculum have in common."""
 
 import contextlib
+import io
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -29,6 +31,8 @@ def plain_messages() -> Iterator[None]:
     """Show mistakes, refusals and warnings without any traceback or line of code."""
     from composer_ft.curriculum.source import CurriculumError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A stage's name must not end a job whose locale is ASCII.
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     warnings.filterwarnings("ignore", "Cannot split tensor")  # Composer's remark on an epoch's short last batch.
     try:

@@ -20,5 +20,6 @@ def plan(file: Path, overrides: tuple[str, ...]) -> None:
         edits.check(source, curriculum, ledger := edits.saved_ledger(curriculum))  # Before the slow imports.
         from composer_ft.curriculum import report
         from composer_ft.curriculum.plan import Plan
+        from composer_ft.curriculum.rehearsal import rehearse
 
-        report.show(Plan(source, curriculum, ledger, Path(scratch)))
+        report.show(rehearse(Plan(source, curriculum, ledger, Path(scratch))))

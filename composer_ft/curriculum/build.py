@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import inspect
+import re
 import sys
 import typing
 from collections.abc import Callable
@@ -23,6 +24,7 @@ _INSTALL = {
     "streaming": '"mosaicml-streaming<0.14"',
 }
 _TRUTH = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+_NUMBER_KINDS = {int, float, type(None), "int", "float", "Optional", "None", "|"}
 _TEXT_ARGUMENTS = ("path", "paths", "data_files", "local", "remote", "pretrained", "prompts", "labels", "classes")
 
 
@@ -87,9 +89,21 @@ def _as_meant(name: str, value: Any, parameter: inspect.Parameter | None) -> Any
         return _TRUTH[value.lower()]
     if isinstance(value, float) and value.is_integer() and kinds & {int, "int"} and not kinds & {float, "float"}:
         return int(value)
+    if isinstance(value, str) and kinds & {int, "int", float, "float"} and kinds <= _NUMBER_KINDS | {kind}:
+        try:
+            return int(value) if value.strip().isdigit() else float(value)
+        except ValueError:
+            raise BadArgument(name, f"must be a number, such as 0.1, not {value!r}") from None
+    if isinstance(value, str) and value.startswith("(") and "tuple" in str(kind).lower():
+        raise BadArgument(name, f"must be a list. Did you mean [{value.strip('()')}]?")
     if name in _TEXT_ARGUMENTS:
         return value
-    return tree.mapped(value, lambda path, each: (training_time(each) or each) if isinstance(each, str) else each)
+    return tree.mapped(value, _as_composers_time)
+
+
+def _as_composers_time(path: tree.Path, value: Any) -> Any:
+    is_foreign = isinstance(value, str) and not re.fullmatch(r"[\d.e]+(ep|ba|sp|tok|dur)", value)
+    return (training_time(value) or value) if is_foreign else value
 
 
 def _factory(source: Source, keys: Keys, kind: str, name: str) -> Callable[..., Any]:

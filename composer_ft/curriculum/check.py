@@ -33,6 +33,8 @@ def _contradictions(curriculum: Curriculum) -> Iterator[tuple[Keys, str]]:
             if name not in curriculum.datasets:
                 yield keys, unknown("dataset", name, curriculum.datasets)
 
+    if "://" in curriculum.save_folder:
+        yield ("save_folder",), "a URL is not supported: it must be a folder on a disk or mount"
     if curriculum.save_num_checkpoints_to_keep == 0:
         yield ("save_num_checkpoints_to_keep",), "0 would leave nothing to resume from"
     if curriculum.export is not None and not (curriculum.export.huggingface or curriculum.export.safetensors):

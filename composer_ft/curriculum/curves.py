@@ -50,9 +50,10 @@ def unit_of(part: Part | None) -> str:
 
 
 def build_scheduler(source: Source, keys: Keys, part: Part, end: Span, shape: Shape) -> Scheduler:
-    """A scheduler for a clock that ends at ``end``, with its times in that clock's unit."""
-    if is_import_path(part.name):
-        return build(source, keys, "scheduler", part)
+    """A scheduler for a clock that ends at ``end``, with its times in that clock's unit if it needs them so."""
+    scheduler: Scheduler = build(source, keys, "scheduler", part)
+    if is_import_path(part.name) or _problem(scheduler, end, shape) is None:
+        return scheduler
     unit = "ba" if end.unit == "ep" else end.unit
 
     def in_that_unit(path: tree.Path, value: Any) -> Any:
@@ -67,18 +68,25 @@ def build_scheduler(source: Source, keys: Keys, part: Part, end: Span, shape: Sh
             raise source.error((*keys, *path), f"{value} cannot be counted in {unit} on this data")
         return str(converted)
 
-    scheduler: Scheduler = build(
-        source, keys, "scheduler", Part.of(part.name, **tree.mapped(part.arguments, in_that_unit))
-    )
-    try:
-        factor(scheduler, Amount(), end, shape.epoch_batches)  # They check their arguments only when called.
-    except (ValueError, TypeError, AttributeError, ZeroDivisionError, RuntimeError) as error:
+    scheduler = build(source, keys, "scheduler", Part.of(part.name, **tree.mapped(part.arguments, in_that_unit)))
+    if (error := _problem(scheduler, end, shape)) is not None:
         bare = [
             name for name, value in part.arguments.items() if name.startswith("t_") and isinstance(value, int | float)
         ]
         cause = f"{bare[0]} needs a unit, such as {part.arguments[bare[0]]}ba or 0.1dur" if bare else error
-        raise source.error((*keys, *bare[:1]), f"{part.name} does not work over {end}: {cause}") from None
+        raise source.error((*keys, *bare[:1]), f"{part.name} does not work over {end}: {cause}")
     return scheduler
+
+
+def _problem(scheduler: Scheduler, end: Span, shape: Shape) -> Exception | None:
+    """Composer's schedulers check their arguments only when they are called."""
+    try:
+        length = shape.length_of(end) or Amount()
+        for now in (Amount(), length):
+            factor(scheduler, now, end, shape.epoch_batches)
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError, RuntimeError) as error:
+        return error
+    return None
 
 
 def factor(scheduler: Scheduler, now: Amount, end: Span, epoch_batches: int | None) -> float:

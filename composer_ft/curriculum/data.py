@@ -69,6 +69,9 @@ class Data:
         assert length is not None
         return Shape(size, length.samples, sample_tokens) if stage.ramps else shape
 
+    def has_tokens(self, stage: Stage) -> bool:
+        return all(self._tokens_in_a_sample(name, may_read=True) for name in stage.data)
+
     def train_loader(self, stage: Stage, shape: Shape) -> DataLoader[Any]:
         datasets = {name: self.dataset(name) for name in stage.data}
         dataset = next(iter(datasets.values()))

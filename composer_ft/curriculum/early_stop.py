@@ -10,6 +10,7 @@ from composer.models import ComposerModel
 
 from composer_ft import clock
 from composer_ft.callbacks import FitTracker
+from composer_ft.curriculum.edits import early_stop_words
 from composer_ft.curriculum.schema import Curriculum, EarlyStop
 from composer_ft.curriculum.source import Source
 from composer_ft.curriculum.values import span_of
@@ -25,6 +26,8 @@ class Rule:
     dataset: str
     sign: int
     """What turns the metric into a score that should rise."""
+    words: str
+    """If these change, the best score so far says nothing."""
 
 
 def rule_of(source: Source, curriculum: Curriculum, index: int, model: ComposerModel) -> Rule | None:
@@ -41,14 +44,14 @@ def rule_of(source: Source, curriculum: Curriculum, index: int, model: ComposerM
         rises = False
     if rises is None:
         raise source.error(at, f"needs mode: min or max, to say which way {settings.monitor} improves")
-    return Rule(settings, settings.dataset or curriculum.often_scored_in(stage)[0], 1 if rises else -1)
+    return Rule(settings, curriculum.watched_in(stage), 1 if rises else -1, str(early_stop_words(curriculum, stage)))
 
 
 class StageStopper(Callback):
     def __init__(self, rules: list[Rule | None], tracker: FitTracker) -> None:
         self._rules, self._tracker = rules, tracker
         self._best: dict[str, Any] = {}
-        """The stage, the rule's metric, its best score there, and the stage's clock at that time."""
+        """The stage, the rule, its best score there, and the stage's clock at that time."""
 
     def state_dict(self) -> dict[str, Any]:
         return self._best
@@ -65,7 +68,7 @@ class StageStopper(Callback):
         value = float(state.eval_metrics[rule.dataset][settings.monitor].compute())
         score, watched = (
             -math.inf if math.isnan(value) else rule.sign * value,
-            [index, rule.dataset, settings.monitor, rule.sign],
+            [index, rule.words],
         )
         if self._best.get("watched") != watched or score > self._best["score"] + settings.min_delta:
             self._best = {

@@ -59,7 +59,7 @@ def setups(curriculum: Curriculum) -> Iterator[Setup]:
             "duration": {"duration in the file": stage.duration},
             "batch_size": {"global batch size": curriculum.batch_size_of(stage)},
             "data": {
-                _DATA: _shares(stage),
+                _DATA: _shares(stage) + f" over {stage.duration} by {curriculum.batch_size_of(stage)}" * stage.ramps,
                 "max_seq_len": curriculum.max_seq_len,
                 "tokenizer": _text(curriculum.tokenizer),
                 **{_DATASET + name: datasets[name] for name in stage.data},
@@ -76,10 +76,18 @@ def setups(curriculum: Curriculum) -> Iterator[Setup]:
                 "algorithms in the file": ", ".join(algorithms) or None,
                 "freeze": _text(stage.freeze, False),
             },
-            "early_stop": {
-                "early_stop": stage.early_stop and _text(stage.early_stop.model_dump(exclude_defaults=True))
-            },
+            "early_stop": {"early_stop": early_stop_words(curriculum, stage)},
         }
+
+
+def early_stop_words(curriculum: Curriculum, stage: Stage) -> str | None:
+    """With the evaluation that it watches, since that decides the stage's length too."""
+    if stage.early_stop is None:
+        return None
+    watched = _words(curriculum.datasets[curriculum.watched_in(stage)], "dataset")
+    subset = f", {curriculum.eval_subset_num_batches} batches" if curriculum.eval_subset_num_batches else ""
+    rule = _text(stage.early_stop.model_dump(exclude_defaults=True, exclude={"dataset"}))
+    return f"{rule} every {stage.eval_interval or curriculum.eval_interval} on {watched}{subset}"
 
 
 def check(source: Source, curriculum: Curriculum, ledger: Ledger) -> None:

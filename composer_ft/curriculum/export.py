@@ -9,10 +9,12 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from composer_ft.changes import compare, side_by_side
 from composer_ft.checkpoint.files import PARTIAL
 from composer_ft.checkpoint.weights import read_weights
 from composer_ft.curriculum import edits
-from composer_ft.curriculum.plan import build_model, require_huggingface
+from composer_ft.curriculum.plan import build_model
+from composer_ft.curriculum.rehearsal import require_huggingface
 from composer_ft.curriculum.schema import Curriculum
 from composer_ft.curriculum.source import Source
 from composer_ft.errors import CheckpointError
@@ -25,11 +27,14 @@ _WRAPPERS = ("module.", "model.")
 def export_as_asked(source: Source, curriculum: Curriculum) -> None:
     asked = curriculum.export
     assert asked is not None
-    weights = read_weights(edits.folder_of(curriculum), None, asked.averaged)
-    if asked.safetensors is not None:
-        write_safetensors(weights, Path(asked.safetensors).expanduser())
-    if asked.huggingface is not None:
-        write_huggingface(source, curriculum, weights, Path(asked.huggingface).expanduser())
+    try:
+        weights = read_weights(edits.folder_of(curriculum), None, asked.averaged)
+        if asked.safetensors is not None:
+            write_safetensors(weights, Path(asked.safetensors).expanduser())
+        if asked.huggingface is not None:
+            write_huggingface(source, curriculum, weights, Path(asked.huggingface).expanduser())
+    except CheckpointError as error:
+        raise source.error(("export",), f"the run has finished and is saved, but: {error}") from None
 
 
 def write_safetensors(weights: dict[str, torch.Tensor], path: Path) -> None:
@@ -48,6 +53,10 @@ def write_safetensors(weights: dict[str, torch.Tensor], path: Path) -> None:
 
 
 def write_huggingface(source: Source, curriculum: Curriculum, weights: dict[str, torch.Tensor], folder: Path) -> None:
+    last = edits.saved_ledger(curriculum).records[-1]
+    trained_with = last.accepted_setup or last.setup
+    if changes := compare(trained_with, edits.model_setup(curriculum)):
+        raise source.error(("model",), f"is not what the run was trained with.\n{side_by_side(changes)}")
     model: Any = build_model(source, curriculum)[0]
     require_huggingface(source, model, ("model",))
     own = model.state_dict()
@@ -58,8 +67,7 @@ def write_huggingface(source: Source, curriculum: Curriculum, weights: dict[str,
     ]
     if unfit:
         raise CheckpointError(f"The checkpoint is not of the model in {source.path}: they differ in {some(unfit)}.")
-    saved = edits.saved_ledger(curriculum).records[-1].setup.get("model", {}).get("frozen weights")
-    if saved != getattr(model, "base_digest", None):
+    if trained_with.get("model", {}).get("frozen weights") != getattr(model, "base_digest", None):
         raise CheckpointError(
             f"The pretrained weights in {source.path} are not those that the adapters were trained on."
         )

@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
+from composer.algorithms import GradientClipping
 from composer.core import Algorithm
+from composer.models import HuggingFaceModel
 
 from composer_ft.algorithms import Freeze
 from composer_ft.curriculum import names
@@ -14,6 +16,8 @@ from composer_ft.curriculum.source import Keys, Source
 from composer_ft.schedulers import over_fit, over_run
 from composer_ft.spelling import unknown
 
+_CLIPPING_TYPES = ("adaptive", "norm", "value")
+_BATCH_KEYS = ("input_key", "target_key")
 _CLOCKS = {"stage": over_fit, "run": over_run}
 _READ_THE_DURATION = (
     "EMA",
@@ -26,6 +30,7 @@ _READ_THE_DURATION = (
 )
 _OUTLAST_A_STAGE = {
     "SAM": "replaces the optimizer",
+    "LayerFreezing": "freezes layers",
     **dict.fromkeys(("AugMix", "ColOut", "RandAugment"), "changes the dataset's transform"),
 }
 
@@ -44,6 +49,14 @@ def build_algorithm(
     kind, times = type(algorithm).__name__, times_in(part)
     if is_in_a_stage and kind in _OUTLAST_A_STAGE:
         raise source.error(keys, f"{part.name} {_OUTLAST_A_STAGE[kind]} for good, so it belongs at the top of the file")
+    if getattr(algorithm, "schedule_swa_lr", False):
+        raise source.error((*keys, "schedule_swa_lr"), "the curriculum's scheduler sets the rate: give the stage one")
+    if isinstance(algorithm, GradientClipping) and algorithm.clipping_type not in _CLIPPING_TYPES:
+        raise source.error((*keys, "clipping_type"), unknown("type", algorithm.clipping_type, _CLIPPING_TYPES))
+    if isinstance(model, HuggingFaceModel) and any(
+        isinstance(getattr(algorithm, key, None), int) for key in _BATCH_KEYS
+    ):
+        raise source.error(keys, f"{part.name} is for batches of (input, target), and this model's are dicts of tokens")
     if isinstance(algorithm, Freeze):
         try:
             algorithm.check(model)

@@ -38,7 +38,7 @@ class Shape:
     def length_of(self, duration: Span, position: int = 0) -> Amount | None:
         """The training in ``duration``, from batch ``position`` of an epoch. None if only training can tell."""
         size, epoch, per_epoch = self.batch_size, self.epoch_samples, self.epoch_batches
-        wanted = -(-duration.value // self.sample_tokens) if duration.unit == "tok" else duration.value
+        wanted = -(-duration.value // (self.sample_tokens or 1)) if duration.unit == "tok" else duration.value
         if epoch is None or per_epoch is None:
             batches = wanted if duration.unit == "ba" else -(-wanted // size)
             return None if duration.unit == "ep" else self._amount(batches, batches * size)

@@ -1,17 +1,14 @@
 """Build and check all that a curriculum's stages need, so that a mistake in the last shows before the first trains."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from composer.algorithms import EMA, SWA
 from composer.core import Algorithm, Callback
 from composer.loggers import LoggerDestination
-from composer.models import ComposerClassifier, ComposerModel, HuggingFaceModel
+from composer.models import ComposerClassifier, ComposerModel
 from composer.utils import ParallelismConfig, reproducibility
 from torch.optim import Optimizer
 
@@ -21,18 +18,13 @@ from composer_ft.curriculum.build import build
 from composer_ft.curriculum.data import Data
 from composer_ft.curriculum.hooks import build_algorithm
 from composer_ft.curriculum.lengths import Amount, Shape
-from composer_ft.curriculum.names import is_import_path
 from composer_ft.curriculum.parts import Context
 from composer_ft.curriculum.schema import Curriculum, Part, Stage
 from composer_ft.curriculum.source import Keys, Source
 from composer_ft.curriculum.values import span_of
-from composer_ft.data import randomness
 from composer_ft.data.finished import FinishedData
 from composer_ft.ledger import FitRecord, Ledger
 from composer_ft.notices import some, warn
-
-_MOST_PARAMETERS_TO_TRY = 500_000_000
-"""A larger model takes too long on the CPU."""
 
 
 @dataclass
@@ -78,8 +70,8 @@ class Plan:
         """With a ``scratch`` folder, nothing is added to the cache."""
         self.source, self.curriculum = source, curriculum
         edits.check(source, curriculum, ledger)
-        self.model, self._context = build_model(source, curriculum, scratch)
-        self.data = Data(source, curriculum, self._context)
+        self.model, self.context = build_model(source, curriculum, scratch)
+        self.data = Data(source, curriculum, self.context)
         self.unit = curves.unit_of(curriculum.scheduler)
         self.horizon: Span | None = None
         """The length of the run, where it is known."""
@@ -99,8 +91,6 @@ class Plan:
         self.optimizer = self.optimizer_of(None, self.model)
         self.base_rates = self._base_rates()
         self.parallelism = _parallelism(source, curriculum)
-        self._check_export()
-        self._try_the_data()
 
     def follow(self, ledger: Ledger) -> None:
         """Plan the stages for a run that has got as far as ``ledger``. Those that it has finished need no data."""
@@ -159,7 +149,9 @@ class Plan:
 
     def _planned(self, index: int, record: FitRecord | None, goes_on: bool) -> PlannedStage:
         stage = self.curriculum.stages[index]
-        shape = self.data.shape_of(index, "tok" in (self.unit, curves.unit_of(stage.scheduler)))
+        parts = [*self.curriculum.algorithms, *stage.algorithms, self.curriculum.scheduler, stage.scheduler]
+        counts_tokens = any(curves.unit_of(part) == "tok" for part in parts)
+        shape = self.data.shape_of(index, counts_tokens)
         duration = Span(shape.epoch_batches or 0, "ba") if stage.ramps else span_of(stage.duration)
         return PlannedStage(stage, record, self.data.train_loader(stage, shape), shape, duration, goes_on)
 
@@ -210,48 +202,6 @@ class Plan:
             rates.append(rate if stage.lr is None else stage.lr)
         return rates
 
-    def _check_export(self) -> None:
-        if (asked := self.curriculum.export) is None:
-            return
-        if asked.huggingface is not None:
-            require_huggingface(self.source, self.model, ("export", "huggingface"))
-        if asked.averaged and not any(
-            isinstance(each, EMA | SWA) for each in self.algorithms + self.stages[-1].algorithms
-        ):
-            raise self.source.error(("export", "averaged"), "needs ema or swa, at the top or in the last stage")
-
-    def _try_the_data(self) -> None:
-        """Put a sample of each dataset through the model. A model of the user's may need a GPU, so it is spared."""
-        curriculum, model = self.curriculum, self.model
-        if isinstance(model, ComposerClassifier) and len(self._context.classes or ()) > (model.num_classes or 1 << 62):
-            raise self.source.error(
-                ("model", "num_classes"), f"the images have {len(self._context.classes or ())} classes"
-            )
-        is_large = sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS_TO_TRY
-        if (
-            is_large
-            or not self.keeps_words
-            or is_import_path(curriculum.model.name)
-            or "load_arguments" in curriculum.model.arguments
-        ):
-            return
-        uses: dict[tuple[str, ...], Keys] = {(name,): ("datasets", name) for name in self.eval_loaders}
-        for index, planned in enumerate(self.stages):
-            if not planned.is_passed:
-                uses.setdefault(tuple(planned.stage.data), ("stages", index, "data"))
-        for names, keys in uses.items():
-            try:
-                if (batch := self.data.first_batch(list(names))) is not None:
-                    with _without_a_trace(model):
-                        model.loss(model(batch), batch)
-            except Exception as error:
-                raise self.source.error(keys, f"the model cannot take the samples of {some(names)}: {error}") from None
-
-
-def require_huggingface(source: Source, model: ComposerModel, keys: Keys) -> None:
-    if not isinstance(model, HuggingFaceModel):
-        raise source.error(keys, "a Hugging Face folder needs a Hugging Face model. Export to safetensors instead")
-
 
 def _parallelism(source: Source, curriculum: Curriculum) -> ParallelismConfig | None:
     given = curriculum.parallelism_config or {}
@@ -280,15 +230,3 @@ def _why_unknown(planned: PlannedStage) -> str | None:
     return (
         f"{planned.stage.name!r} lasts {planned.duration} of a stream, which has no length. Give that in ba, sp or tok"
     )
-
-
-@contextlib.contextmanager
-def _without_a_trace(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.no_grad(), randomness.preserved():
-            model.eval()
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode

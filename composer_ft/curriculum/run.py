@@ -11,6 +11,7 @@ from composer.utils import dist
 from composer_ft import ranks
 from composer_ft.callbacks import FitTracker, Preemption
 from composer_ft.changes import Setup
+from composer_ft.checkpoint.payload import LOAD_WHAT_MATCHES
 from composer_ft.clock import to_stamp
 from composer_ft.curriculum import data, edits
 from composer_ft.curriculum.early_stop import StageStopper
@@ -18,6 +19,7 @@ from composer_ft.curriculum.export import export_as_asked
 from composer_ft.curriculum.lengths import Amount
 from composer_ft.curriculum.plan import Plan, PlannedStage
 from composer_ft.curriculum.progress import StageProgress
+from composer_ft.curriculum.rehearsal import rehearse
 from composer_ft.curriculum.schema import Curriculum
 from composer_ft.curriculum.source import Source
 from composer_ft.data.identity import length_of
@@ -30,7 +32,7 @@ from composer_ft.trainer import DIST_TIMEOUT, Trainer
 def run(source: Source, curriculum: Curriculum, callbacks: Sequence[Callback] = ()) -> None:
     ranks.join(None, DIST_TIMEOUT)
     ledger = edits.saved_ledger(curriculum)
-    plan = Plan(source, curriculum, ledger)
+    plan = rehearse(Plan(source, curriculum, ledger))
     trainer = _CurriculumTrainer(plan, callbacks)
     try:
         trainer.train_stages(ledger.records)
@@ -100,7 +102,8 @@ class _CurriculumTrainer(Trainer):
             try:
                 self._fit_stage(index, plan.stages[index])
             except SetupChangedError as error:
-                raise SetupChangedError(f"{plan.source.place(('stages', index))}: {error}") from None
+                cause = str(error).replace(LOAD_WHAT_MATCHES, "")  # A curriculum has no such key.
+                raise SetupChangedError(f"{plan.source.place(('stages', index))}: {cause}") from None
             self._progress.note_end(self.state)
             if not self.replaying:
                 self._progress.report()

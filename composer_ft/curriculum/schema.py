@@ -214,6 +214,10 @@ class Curriculum(_Section):
         watched = [stage.early_stop.dataset] if stage.early_stop and stage.early_stop.dataset else []
         return list(dict.fromkeys([*chosen, *watched]))
 
+    def watched_in(self, stage: Stage) -> str:
+        """The set that the stage's ``early_stop`` goes by."""
+        return (stage.early_stop and stage.early_stop.dataset) or self.often_scored_in(stage)[0]
+
     def all_scored(self) -> list[str]:
         within = (name for stage in self.stages for name in self.often_scored_in(stage))
         return list(dict.fromkeys([*self.eval_datasets, *within]))

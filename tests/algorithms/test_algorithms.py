@@ -53,6 +53,21 @@ def test_layers_thaw_in_turn(clock, expected, duration):
     assert all(each.requires_grad for each in trainer.state.model.parameters())
 
 
+def test_a_parameter_thaws_only_once_no_freeze_wants_it():
+    watch = Watch(layers_with_gradients)
+    train([Freeze({"*.0.*": "1ba", "*.1.*": "1ba"}), Freeze({"*.0.*": "2ba"})], watch, durations=["3ba"])
+    assert watch.seen == ["4", "14", "014"]
+
+
+@pytest.mark.parametrize(("now", "layers"), [([], "014"), ([Freeze("*.1.*")], "04")])
+def test_what_a_removed_freeze_had_frozen_trains_again(folder, now, layers):
+    with pytest.raises(parts.Crash):
+        train([Freeze("*.0.*"), Freeze("*.1.*")], parts.Log(crash_at=3), folder=folder)
+    with pytest.warns(UserWarning, match="allowed changes"):
+        train(now, watch := Watch(layers_with_gradients), folder=folder, allow_changes=["algorithms"])
+    assert watch.seen == [layers] * 6
+
+
 def test_what_the_model_freezes_stays_frozen_and_what_we_freeze_keeps_its_bits():
     net = parts.model()
     net.module[1].requires_grad_(False)

@@ -129,6 +129,28 @@ def test_patience_survives_a_kill_at_every_step_and_the_curve_still_reaches_its_
     assert (outcome.steps, outcome.rates[-1]) == (10, [pytest.approx(0.1 * (1 - 8 / 10))])
 
 
+@jumps
+def test_the_evaluation_that_a_running_stage_stops_by_cannot_change_unnoticed(tmp_path):
+    logged(file := stopping(tmp_path, [5, 4, 3, 2], patience="2ba"), crash_at=3)
+    for override in ("eval_interval=5ba", "datasets.held_out.length=4"):
+        assert 'allow_changes=["early_stop"]' in command("run", file, override).output
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["algorithms=[ema]", "stages.0.algorithms=[squeeze_excite]"], "changes layers that the run's average holds"),
+        (["export={safetensors: x, averaged: true}"], "needs ema or swa"),
+        (["export.huggingface=x"], "needs a Hugging Face model"),
+        ([f"export.safetensors={__file__}/x"], "cannot be written"),
+        (["datasets.a=digits"], "the data has 10 classes"),
+    ],
+)
+def test_parts_that_do_not_go_together_are_refused_at_the_start(tmp_path, overrides, cause):
+    assert cause in command("run", write(tmp_path, stage("a", "1ba")), *overrides).output
+    assert not (tmp_path / "run").exists()
+
+
 def a_bit_of_everything(place, **keys):
     return write(
         place,
@@ -173,6 +195,13 @@ def test_every_set_is_scored_after_every_stage_and_a_restart_shows_all_again(tmp
         ({"algorithms": {"ema": {"halflife": "1ba"}}}, "halflife", "Did you mean 'half_life'"),
         ({"algorithms": {"gradient_clipping": {"clipping_type": "norm"}}}, "gradient_clipping", "clipping_threshold"),
         ({"algorithms": {"sam": {}}}, "sam", "top of the file"),
+        ({"algorithms": {"layer_freezing": {}}}, "layer_freezing", "top of the file"),
+        ({"algorithms": {"gradient_clipping": {"clipping_type": "nrom", "clipping_threshold": 1}}}, "nrom", "'norm'"),
+        ({"algorithms": {"skip_batches": {"start": "7ba", "end": "9ba"}}}, "algorithms", "past its end"),
+        ({"algorithms": {"swa": {"schedule_swa_lr": True}}}, "schedule_swa_lr", "scheduler sets the rate"),
+        ({"scheduler": {"name": "cosine", "alpha_f": "10%"}}, "alpha_f", "must be a number"),
+        ({"optimizer": {"name": "adam", "betas": "(0.9, 0.99)"}}, "betas", r"Did you mean \[0.9, 0.99\]"),
+        ({"data": "stream", "freeze": {"*.0.*": "100tok"}}, "freeze", "counts tokens"),
         ({"algorithms": {"ema": {"clock": "stages"}}}, "clock", "Did you mean 'stage'"),
         ({"scheduler": {"name": "cosine_with_warmup", "t_warmup": 5}}, "t_warmup", "needs a unit, such as 5ba"),
         ({"optimizer": {"name": "sgd", "nesterov": "maybe"}}, "nesterov", "true or false"),

@@ -45,6 +45,8 @@ def dataset(
         files = paths.matching(context.folder, data_files, "data_files")
         data_files = [glob.escape(str(each)) for each in files]
         options = {"encoding": "utf-8-sig", **options} if path in ("csv", "text") else options
+        if path == "csv":  # Or a text that reads "None" or "NA" would be missing.
+            options = {"keep_default_na": False, "skipinitialspace": True, **options}
     elif (local := paths.existing(context.folder, path)) is not None and local.is_file():
         raise BadArgument("path", f"takes a format, such as json. Did you mean data_files: {path}?")
     else:
@@ -55,6 +57,9 @@ def dataset(
         raise ValueError("it has no rows")
 
     def column(argument: str, name: str) -> str:
+        if name not in first and path == "csv" and len(first) == 1:
+            hint = "If commas do not separate them, add load_arguments: {sep: ';'}"
+            raise BadArgument(argument, f"the only column is {next(iter(first))!r}. {hint}")
         if name not in first:
             raise BadArgument(argument, unknown("column", name, first))
         return name
