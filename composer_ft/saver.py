@@ -147,6 +147,7 @@ class Saver:
             return
         if when.owed:
             self.save(state, self._keeper.now(state))
+            self._requests.agree(state)  # A request that came during the save must not cost a second one.
             self._stop_if_agreed()
         elif self.on_exception and not parallel.is_fsdp1(state):
             self._remember(state, None, [*_OPTIMIZER_STATE, ("algorithms",), *_parameters(state)])

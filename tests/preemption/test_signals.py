@@ -125,6 +125,21 @@ def test_a_flood_of_signals_changes_neither_the_save_nor_the_exit_code(folder):
     assert log.steps == [3, 4]
 
 
+def test_a_signal_during_a_save_needs_no_further_step_or_save(folder):
+    class SignalsWhenSaved(Log):
+        def state_dict(self):
+            if self.steps:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return {}
+
+    def script():
+        with pytest.raises(Preempted):
+            parts.trainer(folder, log := SignalsWhenSaved()).fit(train_dataloader=parts.loader(), duration="1ep")
+        return log.steps
+
+    assert (on_ranks(1, script), len(parts.payloads(folder))) == ([[0, 1]], 1)
+
+
 def test_a_second_ctrl_c_stops_at_once(folder):
     class Impatient(Callback):
         def after_backward(self, state, logger):
