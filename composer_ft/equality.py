@@ -26,7 +26,7 @@ def first_difference(one: Any, other: Any, path: str = "") -> str | None:
 
 def _same(one: Any, other: Any) -> bool:
     if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
-        return (one.dtype, one.shape) == (other.dtype, other.shape) and torch.equal(_bytes_of(one), _bytes_of(other))
+        return (one.dtype, one.shape) == (other.dtype, other.shape) and torch.equal(bytes_of(one), bytes_of(other))
     if type(one) is not type(other):
         return False
     if isinstance(one, np.ndarray):
@@ -39,5 +39,5 @@ def _same(one: Any, other: Any) -> bool:
         return False
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8)

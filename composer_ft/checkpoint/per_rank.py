@@ -8,6 +8,7 @@ import torch
 import xxhash
 
 from composer_ft.checkpoint.sharded import is_sharded
+from composer_ft.equality import bytes_of
 from composer_ft.tree import Path
 
 
@@ -18,8 +19,7 @@ def outline(value: Any) -> Any:
     if is_sharded(value):
         return "sharded"
     if isinstance(value, torch.Tensor):
-        content = value.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        return xxhash.xxh3_64_hexdigest(content.data)
+        return xxhash.xxh3_64_hexdigest(bytes_of(value).numpy().data)
     return xxhash.xxh3_64_hexdigest(pickle.dumps(value))
 
 

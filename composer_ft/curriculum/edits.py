@@ -125,11 +125,7 @@ def _keys_of(curriculum: Curriculum, index: int, change: Change) -> Keys:
 def _shares(stage: Stage) -> str:
     if not stage.is_mixture:
         return next(iter(stage.data))
-    weights = {name: weight or (0, 0) for name, weight in sorted(stage.data.items())}
-    totals = [sum(weight[end] for weight in weights.values()) for end in (0, 1)]
-    shares = {
-        name: dict.fromkeys(f"{weight[end] / totals[end]:.9g}" for end in (0, 1)) for name, weight in weights.items()
-    }
+    shares = {name: dict.fromkeys(f"{each:.9g}" for each in ends) for name, ends in sorted(stage.shares.items())}
     return ", ".join(f"{name} {' to '.join(share)}" for name, share in shares.items())
 
 

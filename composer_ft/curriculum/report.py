@@ -54,15 +54,13 @@ def _counts(amount: Amount | None) -> list[str]:
 def _passes(plan: Plan, planned: PlannedStage) -> dict[str, float | None]:
     """How often the stage goes through each of its sources. None for a stream of unknown length."""
     stage, passes = planned.stage, {}
-    weights = {name: weight or (1.0, 1.0) for name, weight in stage.data.items()}
-    totals = [sum(weight[end] for weight in weights.values()) for end in (0, 1)]
-    for name, (first, last) in weights.items():
+    for name, (first, last) in stage.shares.items():
         if planned.is_passed and planned.record is not None:
             saved = planned.record.setup["data"]
             size = saved.get("sources", {}).get(name) or saved.get("epoch_size") or saved.get("dataset length")
         else:
             size = getattr(plan.data.dataset(name), "epoch_size", None) or length_of(plan.data.dataset(name))
-        share = (first / totals[0] + last / totals[1]) / 2
+        share = (first + last) / 2
         by_epochs = float(planned.duration.value) if planned.duration.unit == "ep" else None
         passes[name] = share * planned.length.samples / size if size and planned.length else by_epochs
     return passes

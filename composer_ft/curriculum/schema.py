@@ -137,6 +137,14 @@ class Stage(_Section):
         return any(weight is not None for weight in self.data.values())
 
     @property
+    def shares(self) -> dict[str, tuple[float, float]]:
+        """Each dataset's part of the samples, at the stage's start and at its end."""
+        weights = {name: weight or (1.0, 1.0) for name, weight in self.data.items()}
+        # In the order of the names, so that the order in the file cannot change the rounding.
+        totals = [sum(weights[name][end] for name in sorted(weights)) for end in (0, 1)]
+        return {name: (first / totals[0], last / totals[1]) for name, (first, last) in weights.items()}
+
+    @property
     def ramps(self) -> bool:
         return any(weight is not None and weight[0] != weight[1] for weight in self.data.values())
 

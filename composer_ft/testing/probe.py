@@ -19,6 +19,7 @@ from composer.loggers import Logger
 
 from composer_ft.checkpoint.attempts import ATTEMPTS
 from composer_ft.checkpoint.lock import LOCK_FILE
+from composer_ft.equality import bytes_of
 
 _PLACES = ("file", "write", "exit")
 _FILE_OPERATIONS = ("os.mkdir", "os.link", "os.symlink", "os.rename", "os.remove", "os.rmdir")
@@ -137,7 +138,7 @@ def _die(*_: object) -> None:
 
 def _digest(batch: Any) -> str:
     if isinstance(batch, torch.Tensor):
-        batch = batch.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        batch = bytes_of(batch).numpy()
     if isinstance(batch, np.ndarray):
         return xxhash.xxh3_64_hexdigest(batch.tobytes())
     if isinstance(batch, Mapping):

@@ -15,6 +15,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from composer_ft.checkpoint.optimizer import saved_name
 from composer_ft.curriculum.parts import BadArgument, Context, collate, paths
+from composer_ft.equality import bytes_of
 from composer_ft.spelling import unknown
 
 
@@ -164,7 +165,7 @@ def _is_one_of(names: set[str], module: torch.nn.Module) -> bool:
 def _digest(tensors: dict[str, torch.nn.Parameter]) -> str:
     digest = xxhash.xxh3_64()
     for tensor in tensors.values():
-        digest.update(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(bytes_of(tensor).numpy().data)
     return digest.hexdigest()
 
 
