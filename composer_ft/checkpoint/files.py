@@ -7,16 +7,69 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 _UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
+_WRITE_BACK_EVERY = 16 << 20
 PARTIAL = ".partial"
 """The suffix of a file that is about to get its real name."""
 
 
+class Sink(Protocol):
+    def write(self, chunk: Any, /) -> int:
+        """Take all of ``chunk``, a buffer of bytes that is valid during the call only."""
+
+
+class Files(Protocol):
+    """Every failure is an ``OSError``, and ``FileNotFoundError`` only if the file is known not to exist."""
+
+    location: str
+    """The absolute path, or the URL."""
+    root: Path | None
+    """The folder, if it is in the file system."""
+
+    def names(self, folder: str = "") -> list[str]:
+        """The files and folders right within ``folder``, sorted. One that does not exist is empty."""
+
+    def exists(self, name: str) -> bool:
+        """A quick look that is not retried, as training waits for it."""
+
+    def read(self, name: str) -> BinaryIO:
+        """A file that can seek."""
+
+    def create(self, name: str, size: int = 0) -> contextlib.AbstractContextManager[Sink]:
+        """Write a new file of about ``size`` bytes. It is durable when the block ends."""
+
+    def publish(self, name: str, content: bytes) -> None:
+        """Make a small file appear, or raise ``FileExistsError`` if the name is taken."""
+
+    def overwrite(self, name: str, content: bytes) -> None:
+        """Replace a small file that no resume depends on."""
+
+    def delete(self, name: str) -> None:
+        """Delete a file, or a folder with all that is in it or on its way there. It need not exist."""
+
+    def point(self, name: str, target: str) -> None:
+        """Aim a symlink at ``target``, where there are symlinks."""
+
+
+def files_at(place: str | Path) -> Files:
+    if "://" not in str(place):
+        return LocalFiles(Path(place).expanduser())
+    from composer_ft.checkpoint.bucket import BucketFiles
+
+    return BucketFiles(str(place))
+
+
 class LocalFiles:
+    root: Any
+
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
+        self.location = str(self.root)
+
+    def exists(self, name: str) -> bool:
+        return bool((self.root / name).exists())
 
     def names(self, folder: str = "") -> list[str]:
         """List a folder. Only one that does not exist is empty: any other error is the caller's to see."""
@@ -29,14 +82,14 @@ class LocalFiles:
         return (self.root / name).open("rb")
 
     @contextlib.contextmanager
-    def create(self, name: str) -> Iterator[BinaryIO]:
+    def create(self, name: str, size: int = 0) -> Iterator[Sink]:
         """Write a new file. It is durable, and so is the way to it, when the block ends."""
         path = self.root / name
         new_folders = [folder for folder in path.parents if not folder.exists()]
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("xb") as file:
-            yield file
-            file.flush()
+        # Without a buffer, which a loader's worker that is forked meanwhile could write a second time.
+        with path.open("xb", buffering=0) as file:
+            yield _EagerWriter(file.fileno())
             os.fsync(file.fileno())
         for entry in (path, *new_folders):
             _sync_folder(entry.parent)
@@ -98,6 +151,24 @@ class LocalFiles:
             partial.unlink(missing_ok=True)
             partial.symlink_to(relative)
             partial.replace(link)
+
+
+class _EagerWriter:
+    """Has the disk work while the rest is still being written, and not only at the sync."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._written = self._sent = 0
+
+    def write(self, chunk: Any, /) -> int:
+        left = whole = memoryview(chunk)
+        while left:
+            left = left[os.write(self._descriptor, left) :]
+        self._written += len(whole)
+        if self._written - self._sent >= _WRITE_BACK_EVERY and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._descriptor, self._sent, self._written - self._sent, os.POSIX_FADV_DONTNEED)
+            self._sent = self._written
+        return len(whole)
 
 
 def _sync_folder(folder: Path) -> None:
