@@ -225,6 +225,11 @@ def metric_state(metric: Metric) -> dict[str, dict[str, Any]]:
     }
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
+
+
 def has_live_workers(loader: DataLoader) -> bool:
     return loader._iterator is not None
 

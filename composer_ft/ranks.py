@@ -4,7 +4,8 @@ import contextlib
 import datetime
 import os
 import pickle
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from composer.core import State
 from composer.utils import dist
 
 from composer_ft import _composer
-from composer_ft.team import Team
+from composer_ft.team import Result, Team
 
 _WAIT_FOR_FAILURES = datetime.timedelta(seconds=10)
 _WAIT_FOR_A_SAVE = datetime.timedelta(minutes=30)
@@ -49,6 +50,20 @@ class Ranks(Team):
     def announced_failure(self) -> int | None:
         store, key = _composer.shared_store(), f"{self.channel}/failure"
         return int(store.get(key)) if store.check([key]) else None
+
+    def hand_to_first(self, key: str, value: Result, waiting: Callable[[], None]) -> list[Result]:
+        values = [value]
+        if self.rank:
+            _composer.shared_store().set(f"composer_ft/{key}/{self.rank}", pickle.dumps(value))
+            return values
+        for name in (f"composer_ft/{key}/{rank}" for rank in range(1, self.size)):
+            store, pause = _composer.shared_store(), 0.001
+            while not store.check([name]):  # Its wait() would keep the training thread from the store.
+                waiting()
+                time.sleep(pause := min(2 * pause, 0.05))
+            values.append(pickle.loads(store.get(name)))
+            store.delete_key(name)
+        return values
 
     @contextlib.contextmanager
     def after_failure(self) -> Iterator[None]:

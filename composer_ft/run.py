@@ -69,6 +69,8 @@ class Run:
         if self._is_within_a_step and state.fsdp_config is not None:
             raise ResumeError("FSDP cannot go on after an error within a step. Start the script again: it will resume.")
         self._gradients.forget()
+        if self.saver is not None:
+            self.saver.settle()
         ledger = None if self.folder is None else self.folder.ledger()
         if ledger is not None and len(ledger.records) > keeper.position:
             keeper.ledger.records[keeper.position :] = ledger.records[keeper.position :]

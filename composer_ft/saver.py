@@ -14,6 +14,7 @@ from composer_ft.checkpoint import optimizer, payload, policy
 from composer_ft.checkpoint.payload import Snapshot
 from composer_ft.checkpoint.policy import WhenToSave
 from composer_ft.checkpoint.rollback import Rollback
+from composer_ft.checkpoint.scores import Scores
 from composer_ft.errors import CheckpointError, ResumeError
 from composer_ft.ledger import FitRecord
 from composer_ft.notices import say, warn
@@ -40,6 +41,7 @@ class Saver:
         self._can_leave_evaluation = False
         self._saved_batch = 0
         self._has_stepped = False
+        self._scores = Scores(tenure.folder.options.retention.metric)
 
     @contextlib.contextmanager
     def guarding(self, state: State) -> Iterator[None]:
@@ -47,7 +49,8 @@ class Saver:
         requests, self._has_stepped = self._requests, False
         requests.begin_fit(state)
         try:
-            yield
+            with self._winding_up():
+                yield
             if self._has_stepped:
                 self._stop_if_asked(state)
             requests.listener.defers = False
@@ -68,6 +71,8 @@ class Saver:
     def begin_fit(self, state: State) -> None:
         """Called when the state of a fit that trains is in place."""
         record, self._saved_batch = self._keeper.record, int(state.timestamp.batch)
+        self._scores.begin_fit(state)
+        self._when.pace.begin_fit()
         self._attempt.begin_fit(record.title(self._keeper.position), self._saved_batch, record.setup)
         if self.on_exception and parallel.is_fsdp1(state):
             warn("save_on_exception has no effect under FSDP1, whose state cannot be read within a step.")
@@ -81,6 +86,8 @@ class Saver:
             self._attempt.count_step(int(state.timestamp.batch))
         elif event is Event.EVAL_BATCH_END and self._can_leave_evaluation:
             self._leave_evaluation_if_asked(state)
+        elif event is Event.EVAL_END:
+            self._when.owed |= self._scores.note(state)
         elif event is Event.EVAL_AFTER_ALL:
             self._can_leave_evaluation = False
             self._rollback = self._rollback if self.on_exception else None
@@ -98,25 +105,63 @@ class Saver:
         self._leave_evaluation_if_asked(state)
 
     def save_fit_end(self, state: State, record: FitRecord) -> FitRecord:
+        self.settle()
         record = replace(record, checkpoint=self._folder.next_number)
         self.save(state, record)
         return record
 
-    def save(self, state: State, record: FitRecord, snapshot: Snapshot | None = None) -> None:
-        began = time.monotonic()
+    def save(self, state: State, record: FitRecord, snapshot: Snapshot | None = None, wait: bool = True) -> None:
+        """Nothing is copied for a save that is waited for."""
+        began, folder = time.monotonic(), self._folder
+        self.settle()
         self._rollback, self._can_leave_evaluation = None, False
         self._when.owed = self._when.requested = False
+        scores = self._scores.take(state) if snapshot is None else {}
         snapshot = snapshot or self._team.keep("Capturing the state", lambda: self._capture(state))
-        ledger = self._keeper.ledger_with(record)
-        self._folder.save(state, payload.complete(snapshot, ledger, self._team), ledger)
-        self._saved_batch, seconds = record.now.batch, time.monotonic() - began
-        self._requests.note_save(seconds)
-        self._attempt.count_save(record.now.batch, seconds)
+        ledger, in_background = self._keeper.ledger_with(record), folder.options.in_background and not wait
+        folder.begin_save(state, payload.complete(snapshot, ledger, self._team), ledger, scores, in_background)
+        self._when.pace.save_began(time.monotonic() - began)
+        self._attempt.count_pause(time.monotonic() - began)
+        self._requests.deadline.pause()
+        if not in_background:
+            self.settle()
+
+    def settle(self) -> None:
+        """Wait for the save in flight, on all ranks together, and raise its error."""
+        if not self._folder.writer.is_busy:
+            return
+        try:
+            landing = self._folder.settle()
+        finally:
+            self._when.pace.save_ended()
+        if landing.manifest is None:
+            self._when.owed = True
+            return
+        self._saved_batch = landing.manifest.batch
+        self._requests.note_save(landing.seconds)
+        self._attempt.count_save(self._saved_batch, landing.seconds, landing.waited, self._when.pace.save_cost)
+
+    @contextlib.contextmanager
+    def _winding_up(self) -> Iterator[None]:
+        """No save outlives its fit, however that ends."""
+        try:
+            yield
+        except BaseException as error:
+            if (failure := self._folder.writer.wind_up(at_once=isinstance(error, KeyboardInterrupt))) is not None:
+                error.add_note(f"The save in flight has failed too: {failure}")
+            if self._team.size == 1:  # Several ranks settle when they are next known to be in step.
+                with contextlib.suppress(CheckpointError):
+                    self.settle()
+            raise
 
     def _save_after(self, error: Exception, state: State) -> None:
         """Save the last completed step if that can be exact. Either way, say so, also in a note on ``error``."""
-        rollback, stays = self._rollback, f"The newest checkpoint is of batch {self._saved_batch:,}."
-        stays = stays if self._folder.holds_checkpoints() else "There is no checkpoint."
+        rollback, ledger = self._rollback, self._folder.ledger()
+        stays = (
+            f"The newest checkpoint is of batch {ledger.records[-1].now.batch:,}."
+            if ledger
+            else "There is no checkpoint."
+        )
         try:
             with self._team.after_failure():
                 points = self._team.each(
@@ -140,14 +185,22 @@ class Saver:
     def _at_safe_point(self, event: Event, state: State) -> None:
         when, is_due = self._when, self._when.is_due(state, event)
         # The ranks agree once a step. At an epoch's end they follow the interval, which is the same for all.
+        if event is Event.BATCH_CHECKPOINT and when.pace.is_due_after_step():
+            is_due |= when.goes_by_the_wall_clock and self._team.rank == 0
         if event is Event.BATCH_CHECKPOINT or self._team.size == 1:
-            is_due = self._requests.agree(state, is_due or when.requested)
+            is_due = self._requests.agree(state, is_due or when.requested, self._folder.writer.can_settle)
+            if self._requests.settles:
+                self.settle()
         when.owed |= is_due
         if not policy.can_save(state):
             return
         if when.owed:
-            self.save(state, self._keeper.now(state))
+            self.save(state, self._keeper.now(state), wait=self._requests.reason is not None)
             self._requests.agree(state)  # A request that came during the save must not cost a second one.
+            if self._requests.reason is not None:
+                self.settle()
+                if when.owed:
+                    self.save(state, self._keeper.now(state))
             self._stop_if_agreed()
         elif self.on_exception and not parallel.is_fsdp1(state):
             self._remember(state, None, [*_OPTIMIZER_STATE, ("algorithms",), *_parameters(state)])

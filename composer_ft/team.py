@@ -51,6 +51,13 @@ class Team:
         self.each(what, lambda: results.append(work()))
         return results[0]
 
+    def hand_to_first(self, key: str, value: Result, waiting: Callable[[], None]) -> list[Result]:
+        """Give rank 0 every rank's ``value``. It takes no collective, so any thread may call it, and others go on.
+
+        ``waiting`` is called now and then while rank 0 waits, and may raise.
+        """
+        return [value]
+
     def _gather(self, value: Any) -> list[Any]:
         return [value]
 

@@ -6,19 +6,22 @@ import time
 from collections.abc import Iterator
 
 from composer_ft.checkpoint import attempts
-from composer_ft.checkpoint.folder import RunFolder, SaveOptions
+from composer_ft.checkpoint.folder import RunFolder
 from composer_ft.checkpoint.lock import Lock
-from composer_ft.errors import Preempted
+from composer_ft.checkpoint.options import SaveOptions
+from composer_ft.checkpoint.policy import WhenToSave
+from composer_ft.errors import CheckpointError, Preempted
 from composer_ft.notices import say, warn
 from composer_ft.preemption.requests import Requests
 from composer_ft.ranks import Ranks
 
 _SECONDS_FOR_A_FILE_TO_SHOW = 5
+_STARTS_TO_LEARN_FROM = 50
 
 
 class Tenure:
-    def __init__(self, options: SaveOptions, run_name: str, requests: Requests) -> None:
-        self.team, self.requests = Ranks(), requests
+    def __init__(self, options: SaveOptions, run_name: str, requests: Requests, when: WhenToSave) -> None:
+        self.team, self.requests, self._when = Ranks(), requests, when
         self.folder = RunFolder(options, run_name, self.team)
         name = self.team.first("Starting", attempts.new_name)
         self.attempt = attempts.Attempt(self.folder.files, name, self.team.rank, self.team.size)
@@ -32,7 +35,7 @@ class Tenure:
         """Around the trainer's constructor. The lock comes first, so that the checkpoint found stays the newest."""
         try:
             with self._recording():
-                self.requests.open(self.folder.files.root)
+                self.requests.open(self.folder.files)
                 self.attempt.update()
                 self._try_lock()
                 self._warn_unless_all_see_the_folder()
@@ -50,6 +53,8 @@ class Tenure:
             Preempted: Another process has the run.
         """
         with self._recording():
+            if not self._fits:
+                self._prepare_to_write()
             self._fits += 1
             self.team.channel = f"composer_ft/{self.attempt.name}/{self._fits}"
             if not self._has_lock:
@@ -71,6 +76,7 @@ class Tenure:
             error = None if error is self._earlier_error or hasattr(sys, "ps1") else error
             signal = self.requests.listener.received
             self.attempt.end(error if signal is None else Preempted(signal.name))
+        self.folder.free_memory()
         self._release()
 
     @contextlib.contextmanager
@@ -85,18 +91,35 @@ class Tenure:
     def _try_lock(self) -> str | None:
         """Take the lock, or say who has it."""
 
-        def attempt() -> tuple[str | None, float | None]:
+        def attempt() -> str | None:
             if self._lock.acquire(self.attempt.identity):
                 self.folder.is_sole_writer = self._lock.is_held
-                return None, self.attempt.follow(self._lock.holder.get("attempt")) if self._lock.is_held else None
+                if self._lock.is_held:
+                    self.attempt.follow(self._lock.holder.get("attempt"))
+                return None
             known = {"pid": "?", "host": "?", "started": "?"} | self._lock.holder
-            return "process {pid} on {host}, started {started}".format_map(known), None
+            return "process {pid} on {host}, started {started}".format_map(known)
 
-        holder, save_seconds = self.team.first("Locking the folder", attempt)
+        holder = self.team.first("Locking the folder", attempt)
         self._has_lock = holder is None
-        if save_seconds is not None:
-            self.requests.note_save(save_seconds)
         return holder
+
+    def _prepare_to_write(self) -> None:
+        """Not in the constructor, since a script that only evaluates may have no right to write."""
+        files, when = self.folder.files, self._when
+
+        def on_first_rank() -> attempts.Experience:
+            try:
+                files.check_writable()
+            except OSError as error:
+                raise CheckpointError(f"Cannot write to {files.location}: {error.strerror or error}") from error
+            is_automatic = when.goes_by_the_wall_clock and when.pace.is_automatic
+            return attempts.experience(files, self.attempt.name, _STARTS_TO_LEARN_FROM if is_automatic else 2)
+
+        learnt = self.team.first("Reading the folder", on_first_rank)
+        when.pace.learn(learnt.seconds, learnt.failures, learnt.save_cost)
+        if learnt.longest_save:
+            self.requests.note_save(learnt.longest_save)
 
     def _require_lock(self) -> None:
         if holder := self._try_lock():
@@ -114,8 +137,10 @@ class Tenure:
         self._has_lock = self.folder.is_sole_writer = False
 
     def _warn_unless_all_see_the_folder(self) -> None:
+        if self.team.size == 1 or self.folder.files.root is None:
+            return
         record = self.folder.files.root / self.attempt.path
-        if self.team.size == 1 or not self.team.first("Reading the folder", record.exists):
+        if not self.team.first("Reading the folder", record.exists):
             return
 
         def sees_it() -> bool:

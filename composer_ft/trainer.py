@@ -16,8 +16,9 @@ from composer_ft import _composer, arguments, parallel, ranks
 from composer_ft.callbacks.fit_tracker import keeper_among
 from composer_ft.changes import Setup, allowed_keys
 from composer_ft.checkpoint import payload, safe_load, takeover
-from composer_ft.checkpoint.folder import RunFolder, SaveOptions
+from composer_ft.checkpoint.options import SaveOptions
 from composer_ft.checkpoint.policy import Interval, WhenToSave
+from composer_ft.checkpoint.retention import Retention
 from composer_ft.clock import to_timestamp
 from composer_ft.data.replay import start_persistent_workers
 from composer_ft.data.shared_memory import remove_stale_segments
@@ -52,6 +53,12 @@ class Trainer(_composer.SeamedTrainer):
         keep_fit_ends: Keep and replay each fit's last checkpoint, so that the code between fits sees the right weights.
         trust_checkpoints: Load checkpoints without restriction, which can run code from them.
         save_on_exception: After an error in the loader, the forward or the backward pass, save the last completed step.
+        save_in_background: Train on while a checkpoint is written. It takes the host memory of one checkpoint.
+        save_interval: As in Composer; or a wall time such as ``"10min"``; or ``"auto"``, which wastes the least time.
+        keep_every: Keep every Nth checkpoint for good, beside the ``save_num_checkpoints_to_keep`` newest.
+        keep_best: Keep this many of the checkpoints with the best ``best_metric`` too.
+        best_metric: An evaluator's label and a metric's name, such as ``"eval/CrossEntropy"``.
+        best_mode: Which way is better: ``"min"`` or ``"max"``.
         **stock: The other arguments of ``composer.Trainer``.
     """
 
@@ -65,6 +72,11 @@ class Trainer(_composer.SeamedTrainer):
         keep_fit_ends: bool = True,
         trust_checkpoints: bool = False,
         save_on_exception: bool = False,
+        save_in_background: bool = True,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        best_metric: str | None = None,
+        best_mode: str | None = None,
         callbacks: Callback | Sequence[Callback] | None = None,
         autoresume: bool = False,
         save_folder: str | os.PathLike[str] | None = None,
@@ -91,16 +103,17 @@ class Trainer(_composer.SeamedTrainer):
         tenure = None
         if save_folder is not None:
             names = str(save_folder), save_filename, save_latest_filename
-            options = SaveOptions(*names, save_num_checkpoints_to_keep, keep_fit_ends, trust_checkpoints)
+            retention = Retention(save_num_checkpoints_to_keep, keep_every, keep_best, best_metric, best_mode)
+            options = SaveOptions(*names, retention, keep_fit_ends, trust_checkpoints, save_in_background)
             stock["run_name"] = arguments.run_name(stock.get("run_name"), must_be_stable=autoresume)
             callbacks, requests = arguments.with_preemption(callbacks)
-            tenure = Tenure(options, stock["run_name"], requests)
+            tenure = Tenure(options, stock["run_name"], requests, when)
             keeper.on_close = tenure.close
         folder = None if tenure is None else tenure.folder
         keeper.rules = Rules(allowed, True, self._begun_fits_keep_their_horizon, folder.name if folder else "this run")
 
         with contextlib.nullcontext() if tenure is None else tenure.starting():
-            is_restart = folder is not None and autoresume and folder.open()
+            is_restart = folder is not None and autoresume and folder.open(True, stock.get("load_path") is not None)
             if folder is not None and stock.get("seed") is None:
                 stock["seed"] = folder.seed()
             self._construct(trust_checkpoints, is_restart, callbacks=callbacks, **stock)
@@ -199,9 +212,7 @@ class Trainer(_composer.SeamedTrainer):
 
     def load_latest(self) -> None:
         """Load the newest good checkpoint now, for scripts that only evaluate or export."""
-        run = self._run
-        # A folder of its own, as reading the newest checkpoint must not change what this run goes on from.
-        folder = None if run.folder is None else RunFolder(run.folder.options, self.state.run_name, run.team)
+        run, folder = self._run, self._run.folder
         if folder is None or (snapshot := folder.load_newest_of_a_live_run(self.state)) is None:
             raise CheckpointError(
                 f"There is no checkpoint in {folder.name if folder else 'a run without save_folder'}."

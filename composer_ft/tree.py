@@ -1,7 +1,7 @@
 """Walk the dicts, lists and tuples that state is made of."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Path = tuple[Any, ...]
@@ -17,6 +17,16 @@ def mapped(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> A
     if type(value) in (list, tuple):
         return type(value)(mapped(item, change, (*path, index)) for index, item in enumerate(value))
     return change(path, value)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    waiting = [value]
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, dict | list | tuple):
+            waiting.extend(each.values() if isinstance(each, dict) else each)
+        else:
+            yield each
 
 
 def replaced(value: Any, path: Path, part: Any) -> Any:

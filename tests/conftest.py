@@ -15,6 +15,9 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # The data libraries must not ask the network for anything. Only the pretrained models are downloaded.
 os.environ.update(HF_DATASETS_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1", TOKENIZERS_PARALLELISM="false")
+# Without keys, a storage client would ask the cloud's metadata address.
+os.environ.update(AWS_ACCESS_KEY_ID="none", AWS_SECRET_ACCESS_KEY="none", AWS_EC2_METADATA_DISABLED="true")
+os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9"
 _CACHE = tempfile.TemporaryDirectory(prefix="composer_ft-tests-")
 os.environ["HF_DATASETS_CACHE"] = _CACHE.name
 

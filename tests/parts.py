@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import random
+import signal
 from itertools import pairwise
 
 import composer
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import composer_ft
 from composer_ft.callbacks import FitTracker
+from composer_ft.checkpoint import flight
 from composer_ft.equality import first_difference
 
 FEATURES, CLASSES = 4, 3
@@ -96,6 +98,8 @@ class Sends(Callback):
     def run_event(self, event, state, logger):
         self.left -= event.value == self.event
         if (event.value, self.left) == (self.event, 0):
+            if self.signal == signal.SIGKILL:
+                flight.wait_for_all()
             os.kill(os.getpid(), self.signal)
 
 

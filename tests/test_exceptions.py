@@ -169,7 +169,7 @@ def test_a_load_that_fails_carries_each_ranks_traceback(folder):
 
 def test_every_start_leaves_a_record(folder):
     def script(*callbacks):
-        trainer = parts.trainer(folder, *callbacks)
+        trainer = parts.trainer(folder, *callbacks, save_in_background=False)
         trainer.fit(name="web", train_dataloader=parts.loader(), duration="2ep")
         trainer.close()
 

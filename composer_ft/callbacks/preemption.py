@@ -11,6 +11,7 @@ from composer.loggers import Logger
 from composer.utils import dist, format_name_with_dist
 
 from composer_ft import _composer, clock
+from composer_ft.checkpoint.files import LocalFiles
 from composer_ft.preemption import signals as signal_handling
 from composer_ft.preemption.deadline import parse_limit
 from composer_ft.preemption.requests import Requests
@@ -59,7 +60,7 @@ class Preemption(Callback):
             raise ValueError("Preemption needs a save_folder to save to.")
         # Go last, so that the save comes after the other hooks.
         state.callbacks = [*(other for other in state.callbacks if other is not self), self]
-        self._requests.open(Path(format_name_with_dist(self._saver.folder, state.run_name)))
+        self._requests.open(LocalFiles(Path(format_name_with_dist(self._saver.folder, state.run_name))))
 
     def fit_start(self, state: State, logger: Logger) -> None:
         if self._saver is not None:
@@ -104,6 +105,7 @@ class Preemption(Callback):
             began = time.monotonic()
             _composer.save_with(saver, state, logger)
             requests.note_save(time.monotonic() - began)
+            requests.deadline.pause()
         self._owes_save = False
         if requests.reason is not None:
             saver.fit_end(state, logger)  # It waits for uploads.

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, Protocol
 
 _UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
 _WRITE_BACK_EVERY = 16 << 20
+SCHEMES = ("s3", "gs", "az")
 PARTIAL = ".partial"
 """The suffix of a file that is about to get its real name."""
 
@@ -52,6 +53,12 @@ class Files(Protocol):
     def point(self, name: str, target: str) -> None:
         """Aim a symlink at ``target``, where there are symlinks."""
 
+    def unfinished(self) -> list[str]:
+        """x"""
+
+    def check_writable(self) -> None:
+        """x"""
+
 
 def files_at(place: str | Path) -> Files:
     if "://" not in str(place):
@@ -67,6 +74,12 @@ class LocalFiles:
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
         self.location = str(self.root)
+
+    def unfinished(self) -> list[str]:
+        return []
+
+    def check_writable(self) -> None:
+        return
 
     def exists(self, name: str) -> bool:
         return bool((self.root / name).exists())

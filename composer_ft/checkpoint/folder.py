@@ -1,23 +1,21 @@
 """A run's ``save_folder``: snapshots in, snapshots out."""
 
-import functools
 import json
-import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from composer.core import State, Time
-from composer.utils import format_name_with_dist, format_name_with_dist_and_time, is_compressed_pt, is_tar
+from composer.utils import format_name_with_dist, format_name_with_dist_and_time
 
 from composer_ft import parallel, tree
-from composer_ft.checkpoint import payload, safe_load, sharded, takeover
-from composer_ft.checkpoint.files import LocalFiles
-from composer_ft.checkpoint.manifest import Damaged, Manifest, stays_inside
+from composer_ft.checkpoint import loading, memory, payload, safe_load, sharded, takeover
+from composer_ft.checkpoint.contents import Keep
+from composer_ft.checkpoint.files import files_at
+from composer_ft.checkpoint.manifest import Damaged, Manifest
+from composer_ft.checkpoint.options import SaveOptions
 from composer_ft.checkpoint.payload import Snapshot
-from composer_ft.checkpoint.policy import expired
-from composer_ft.checkpoint.store import Part, Store
+from composer_ft.checkpoint.store import Store
+from composer_ft.checkpoint.writer import Landing, Writer
 from composer_ft.clock import to_timestamp
 from composer_ft.counters import Span
 from composer_ft.errors import CheckpointError
@@ -25,52 +23,24 @@ from composer_ft.ledger import Ledger
 from composer_ft.notices import say, warn
 from composer_ft.team import Team
 
-_RESUME_FILE = "resume.state"
-_OUTLINE_FILE = "outline.state"
 _MANY_FIT_ENDS = 20
 _LOADING = "Loading the checkpoint"
-
-
-@dataclass(frozen=True)
-class SaveOptions:
-    """The trainer's arguments that say what the folder holds."""
-
-    folder: str
-    filename: str
-    latest_filename: str | None
-    keep: int
-    keep_fit_ends: bool
-    trusted: bool
-
-    def __post_init__(self) -> None:
-        if "://" in self.folder:
-            raise ValueError(f"save_folder={self.folder!r} is not supported: it must be a folder on a disk or mount.")
-        if unknown := set(re.findall(r"\{[^}]*\}", self.folder)) - {"{run_name}"}:
-            raise ValueError(
-                f"save_folder cannot use {min(unknown)}: every rank and every restart must find the same folder."
-            )
-        if is_tar(self.filename) or is_compressed_pt(self.filename):
-            raise ValueError(f"save_filename={self.filename!r} is not supported: checkpoints are plain .pt files.")
-        for name in filter(None, (self.filename, self.latest_filename)):
-            if not stays_inside(name.lstrip("/")) or name == _RESUME_FILE:
-                raise ValueError(f"{name!r} cannot be the name of a checkpoint inside the save_folder.")
-        if self.keep == 0:
-            raise ValueError("save_num_checkpoints_to_keep=0 would leave nothing to resume from. Keep 1 or more.")
 
 
 class RunFolder:
     def __init__(self, options: SaveOptions, run_name: str, team: Team) -> None:
         self.options, self._team = options, team
         self.name = format_name_with_dist(options.folder, run_name)
-        self.files = LocalFiles(Path(self.name).expanduser())
+        self.files = files_at(self.name)
         self._store = Store(self.files, team)
-        self._stock: tuple[Path, Snapshot] | None = None
+        self.writer = Writer(self._store, team, options.trusted)
+        self._stock: tuple[str, Snapshot] | None = None
         self._stock_ledger: str | None = None
 
     @property
     def is_taken_over(self) -> bool:
         """Whether the newest checkpoint is still one of Composer's own."""
-        return self._stock is not None
+        return self._stock is not None and self._store.latest is None
 
     @property
     def is_sole_writer(self) -> bool:
@@ -90,11 +60,16 @@ class RunFolder:
     def has_moved_on(self) -> bool:
         return self._store.has_moved_on()
 
-    def open(self) -> bool:
+    def open(self, replays: bool = False, loads_another_first: bool = False) -> bool:
         """Find the newest good checkpoint, and say whether there is one."""
-        if self._store.open_newest() is None:
+
+        def is_loaded_next(manifest: Manifest) -> bool:
+            fit_ends = any(record["checkpoint"] for record in manifest.ledger["records"][:-1])
+            return not (loads_another_first or (replays and fit_ends and self.options.keep_fit_ends))
+
+        if self._store.open_newest(is_loaded_next) is None:
             self._stock = self._team.keep(
-                _LOADING, lambda: takeover.load_newest(self._stock_files(), self.options.trusted)
+                _LOADING, lambda: takeover.load_newest(self.files, self._stock_files(), self.options.trusted)
             )
         return self._store.latest is not None or self.is_taken_over
 
@@ -106,7 +81,7 @@ class RunFolder:
     def take_over(self, max_duration: Time | None, total: Span | None) -> None:
         if self._stock is not None:
             path, snapshot = self._stock
-            self._stock_ledger = takeover.ledger_of(snapshot, max_duration, total, str(path)).to_json()
+            self._stock_ledger = takeover.ledger_of(snapshot, max_duration, total, path).to_json()
             say(f"Taking over the run that Composer saved in {path}.")
 
     def ledger(self) -> Ledger | None:
@@ -115,14 +90,17 @@ class RunFolder:
         return None if text is None else Ledger.from_json(text)
 
     def load_newest(self, state: State) -> Snapshot:
-        if self._stock is not None:
+        _make_room(state)
+        if self._stock is not None and self._store.latest is None:
             return _cut_to_fit(self._stock[1], state)
         assert self._store.latest is not None
         return self._load(self._store.latest, state)
 
     def load_newest_of_a_live_run(self, state: State) -> Snapshot | None:
         """Its writer may prune a checkpoint between the look at it and the load."""
-        while self.open():
+        is_current = self._store.latest is not None and not self._team.first(_LOADING, self.has_moved_on)
+        while is_current or self.open():
+            is_current = False
             try:
                 return self.load_newest(state)
             except CheckpointError:
@@ -131,9 +109,10 @@ class RunFolder:
         return None
 
     def load_fit_end(self, state: State, number: int, title: str) -> Snapshot:
+        _make_room(state)
         try:
             manifest = self._store.agreed_manifest(number)
-            self._store.verify(manifest)
+            self._store.verify(manifest, Keep.IN_MEMORY)
         except Damaged as damage:
             raise CheckpointError(
                 f"Cannot replay {title} of {self.name}, as its end, checkpoint {number}, is damaged: {damage}.\n"
@@ -146,25 +125,22 @@ class RunFolder:
     def next_number(self) -> int:
         return self._store.next_number
 
-    def save(self, state: State, snapshot: Snapshot, ledger: Ledger) -> None:
-        team, body = self._team, json.loads(snapshot.state["callbacks"][payload.TRACKER]["ledger"])
-        if state.fsdp_config is None:
-            name = _format(self.options.filename, state.run_name, ledger)
-            parts = [_part("payload", name, snapshot.payload), _part("resume", _RESUME_FILE, snapshot.resume)]
-            manifest = self._store.commit(parts if team.rank == 0 else [], body)
-        else:
-            shards = sharded.Shards(snapshot.payload, snapshot.resume, team)
-            snapshot = Snapshot(shards.payload, shards.resume)
-            parts = [_part("outline", _OUTLINE_FILE, shards.payload), _part("resume", _RESUME_FILE, shards.resume)]
-            manifest = self._store.commit([*(parts if team.rank == 0 else []), shards.part()], body, shards.index)
-        self._stock = None
-        self.tidy(state, ledger)
+    def begin_save(
+        self, state: State, snapshot: Snapshot, ledger: Ledger, scores: dict[str, float], in_background: bool
+    ) -> None:
+        """The ``writer`` has it from here on."""
+        name, run_name = _format(self.options.filename, state.run_name, ledger), state.run_name
+        self.writer.begin(state, snapshot, name, scores, in_background, lambda: self._tidy(run_name, ledger))
         if self.options.keep_fit_ends and ledger.records[-1].finished and len(ledger.fit_ends()) == _MANY_FIT_ENDS:
             warn(
                 f"{self.name} holds the end checkpoints of {_MANY_FIT_ENDS} fits, and a restart loads each in turn. "
                 "If the code between your fits does not need the weights, pass keep_fit_ends=False."
             )
-        self.check_loadable(snapshot, f"Checkpoint {manifest.number} is saved, but")
+
+    def settle(self) -> Landing:
+        landing = self.writer.settle()
+        self._stock = None if self._store.latest else self._stock
+        return landing
 
     def check_loadable(self, snapshot: Snapshot, context: str) -> None:
         if not self.options.trusted:
@@ -173,43 +149,62 @@ class RunFolder:
 
     def tidy(self, state: State, ledger: Ledger) -> None:
         """Do what follows a commit. A kill can cut that short, so a restart does it again."""
-        store, options = self._store, self.options
-        if store.latest is None or self._team.rank != 0:
-            return
-        if options.latest_filename:
-            store.files.point(_format(options.latest_filename, state.run_name, ledger), store.latest.load_path)
-        try:
-            store.prune(expired(store.history(), ledger.fit_ends() if options.keep_fit_ends else (), options.keep))
-        except OSError as error:
-            warn(f"Cannot delete old checkpoints in {self.name}: {error}")
+        for message in self._tidy(state.run_name, ledger):
+            warn(message)
 
     def payload_paths(self, up_to: int | None) -> list[str]:
+        self.writer.wait()
         store, paths = self._store, []
+        folder = self.files.location if self.files.root is None else Path(self.name).expanduser()
         for number in (each for each in store.history() if up_to is None or each <= up_to):
             try:
-                paths.append(str(Path(self.name).expanduser() / store.manifest(number).load_path))
+                paths.append(f"{folder}/{store.manifest(number).load_path}")
             except Damaged:
                 continue
         return paths
 
+    def free_memory(self) -> None:
+        self.writer.free_memory()
+        if self._store.latest is not None:
+            self._store.forget(self._store.latest)
+
+    def _tidy(self, run_name: str, ledger: Ledger) -> list[str]:
+        store, options = self._store, self.options
+        if store.latest is None or self._team.rank != 0:
+            return []
+        if options.latest_filename:
+            store.files.point(_format(options.latest_filename, run_name, ledger), store.latest.load_path)
+        try:
+            fit_ends = ledger.fit_ends() if options.keep_fit_ends else ()
+            store.prune(options.retention.expired(store.history(), fit_ends, store.scores))
+        except (OSError, CheckpointError) as error:
+            return [f"Cannot delete old checkpoints in {self.name}: {error}"]
+        return []
+
     def _load(self, manifest: Manifest, state: State) -> Snapshot:
-        def read(role: str) -> Any:
-            with self._store.reading():
-                return safe_load.load(self.files.root / manifest.path_of(role), self.options.trusted)
+        live, store = _live_shards(state) if manifest.is_sharded else {}, self._store
 
-        if not manifest.is_sharded:
-            return _cut_to_fit(self._team.keep(_LOADING, lambda: Snapshot(read("payload"), read("resume"))), state)
-        folder, live = self.files.root / manifest.load_path, _live_shards(state)
-        return self._team.keep(
-            _LOADING, lambda: Snapshot(*sharded.read([read("outline"), read("resume")], folder, live))
-        )
+        def read() -> Snapshot:
+            roles = "outline" if manifest.is_sharded else "payload", "resume"
+            values = [loading.read(store, manifest, role, self.options.trusted) for role in roles]
+            return Snapshot(*(loading.with_shards(store, manifest, values, live) if manifest.is_sharded else values))
 
-    def _stock_files(self) -> list[Path]:
-        return takeover.stock_files(self._store.files.root, self.options.filename, self.options.latest_filename)
+        try:
+            snapshot = self._team.keep(_LOADING, read)
+        finally:
+            store.forget(manifest)
+        return snapshot if manifest.is_sharded else _cut_to_fit(snapshot, state)
+
+    def _stock_files(self) -> list[str]:
+        with self._store.reading():
+            return takeover.stock_files(self.files, self.options.filename, self.options.latest_filename)
 
 
-def _part(role: str, name: str, value: Any) -> Part:
-    return Part(role, name, functools.partial(torch.save, value))
+def _make_room(state: State) -> None:
+    """What is loaded replaces the optimizer's state, and the two need not be in memory together."""
+    for optimizer in (each for each in state.optimizers if each.state):
+        optimizer.state.clear()
+        memory.give_back_freed()
 
 
 def _live_shards(state: State) -> dict[str, Any]:

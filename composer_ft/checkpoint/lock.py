@@ -18,8 +18,9 @@ _descriptors: dict[tuple[int, int, int], tuple[int, set["Lock"]]] = {}
 
 
 class Lock:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / LOCK_FILE
+    def __init__(self, folder: Path | None) -> None:
+        """``folder`` is None for an object store, which has no locks."""
+        self._can_lock, self._path = folder is not None, (folder or Path()) / LOCK_FILE
         self._key: tuple[int, int, int] | None = None
         self.holder: dict[str, Any] = {}
         """Who has the lock, or had it before this one."""
@@ -30,7 +31,7 @@ class Lock:
 
     def acquire(self, holder: dict[str, Any]) -> bool:
         """False if another process has it. Where locks do not work, true without ``is_held``."""
-        if self.is_held:
+        if self.is_held or not self._can_lock:
             return True
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)

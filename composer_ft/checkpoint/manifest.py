@@ -1,7 +1,7 @@
 """The file that commits a checkpoint. A checkpoint without one does not exist."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -36,6 +36,8 @@ class Manifest:
     ledger: dict[str, Any]
     abandoned: tuple[int, ...] = ()
     """Older checkpoints that are not this one's history: damaged ones, or those of an overwritten run."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """By ``label/metric``, if these very weights were evaluated."""
 
     @property
     def is_sharded(self) -> bool:
@@ -44,10 +46,16 @@ class Manifest:
     @property
     def load_path(self) -> str:
         """What Composer's ``load_path`` takes: the payload, or the folder of the shards."""
-        return str(PurePosixPath(self.path_of("index")).parent) if self.is_sharded else self.path_of("payload")
+        if self.is_sharded:
+            return str(PurePosixPath(self.entry_of("index").path).parent)
+        return self.entry_of("payload").path
 
-    def path_of(self, role: str) -> str:
-        return next(entry.path for entry in self.files if entry.role == role)
+    @property
+    def batch(self) -> int:
+        return int(self.ledger["records"][-1]["now"]["batch"])
+
+    def entry_of(self, role: str) -> FileEntry:
+        return next(entry for entry in self.files if entry.role == role)
 
     def encode(self) -> bytes:
         body = {"format": FORMAT_VERSION, **vars(self), "files": [asdict(entry) for entry in self.files]}
@@ -70,7 +78,7 @@ class Manifest:
         files = tuple(FileEntry(**entry) for entry in body["files"])
         if body["number"] != number or not all(stays_inside(entry.path) for entry in files):
             raise Damaged("its manifest belongs to another place")
-        return cls(number, files, body["ledger"], tuple(body["abandoned"]))
+        return cls(number, files, body["ledger"], tuple(body["abandoned"]), body.get("scores", {}))
 
 
 def stays_inside(name: str) -> bool:

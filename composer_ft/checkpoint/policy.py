@@ -1,20 +1,29 @@
-"""When to save, and what to keep."""
+"""When to save."""
 
-from collections.abc import Callable, Collection, Sequence
+import datetime
+from collections.abc import Callable
 
 from composer.core import Event, State, Time
 from composer.utils import create_interval_scheduler
 
 from composer_ft import _composer, clock
+from composer_ft.checkpoint.pace import Pace
+from composer_ft.spelling import seconds_in
 
-Interval = int | str | Time | Callable[[State, Event], bool]
+Interval = int | str | Time | datetime.timedelta | Callable[[State, Event], bool]
 
 SAFE_EVENTS = (Event.BATCH_CHECKPOINT, Event.EPOCH_CHECKPOINT, Event.ITERATION_CHECKPOINT)
 
 
 class WhenToSave:
     def __init__(self, interval: Interval) -> None:
-        self.is_due = interval if callable(interval) else create_interval_scheduler(interval, False)
+        seconds = _seconds_of(interval)
+        self.pace = Pace(seconds)
+        """It measures what saves cost under any interval."""
+        self.goes_by_the_wall_clock = seconds is not None or (isinstance(interval, str) and interval == "auto")
+        self.is_due: Callable[[State, Event], bool] = lambda state, event: False
+        if not (self.goes_by_the_wall_clock or isinstance(interval, datetime.timedelta)):
+            self.is_due = interval if callable(interval) else create_interval_scheduler(interval, False)
         self.requested = False
         """Whether this rank wants a save."""
         self.owed = False
@@ -37,6 +46,12 @@ def iteration_is_ending(state: State) -> bool:
     return bool((timestamp.epoch_in_iteration if length.unit.value == "ep" else timestamp.token_in_iteration) >= length)
 
 
-def expired(history: Sequence[int], protected: Collection[int], keep: int) -> list[int]:
-    """The checkpoints to delete, so that the newest ``keep`` remain beside the protected. Negative keeps all."""
-    return [] if keep < 0 else [number for number in history if number not in protected][:-keep]
+def _seconds_of(interval: Interval) -> float | None:
+    seconds = None
+    if isinstance(interval, datetime.timedelta):
+        seconds = interval.total_seconds()
+    elif isinstance(interval, str | Time):
+        seconds = seconds_in(str(interval))
+    if seconds is not None and seconds <= 0:
+        raise ValueError(f"save_interval must be longer than 0, not {interval!r}.")
+    return seconds

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import datetime
+import functools
 import pickle
 import re
 from collections.abc import Iterator
@@ -37,27 +38,25 @@ _CURE = (
 
 
 def load(path: str | Path, trusted: bool) -> Any:
-    with _allow_list(), Path(path).open("rb") as file:
+    with Path(path).open("rb") as file:
+        return read(file, str(path), trusted)
+
+
+def read(file: BinaryIO, name: str, trusted: bool) -> Any:
+    with _allow_list():
         try:
             return torch.load(file, map_location="cpu", weights_only=not trusted)
         except pickle.UnpicklingError as error:
-            raise CheckpointError(f"Loading {path} could run code from it: {_cause(error)}\n{_CURE}") from None
+            raise CheckpointError(f"Loading {name} could run code from it: {_cause(error)}\n{_CURE}") from None
 
 
 def restricted_shards(is_wanted: bool = True) -> contextlib.AbstractContextManager[None]:
     """Within this block, reading a sharded checkpoint runs no code from it."""
-    return _composer.shards_read_by(_load_shard_index, _load_bytes) if is_wanted else contextlib.nullcontext()
+    load_bytes = functools.partial(read, name="a shard", trusted=False)
+    return _composer.shards_read_by(load_shard_index, load_bytes) if is_wanted else contextlib.nullcontext()
 
 
-def _load_bytes(content: BinaryIO) -> Any:
-    with _allow_list():
-        try:
-            return torch.load(content, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise CheckpointError(f"Loading the shards could run code from them: {_cause(error)}\n{_CURE}") from None
-
-
-def _load_shard_index(file: BinaryIO) -> Any:
+def load_shard_index(file: BinaryIO) -> Any:
     return _IndexUnpickler(file).load()
 
 

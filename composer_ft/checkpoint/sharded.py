@@ -6,13 +6,12 @@ The *outline* is the state with a description in place of each sharded tensor: i
 
 import functools
 import io
+import itertools
 import json
 import pickle
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -21,8 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from composer_ft import _composer, tree
 from composer_ft.checkpoint import safe_load
-from composer_ft.checkpoint.store import Part
-from composer_ft.errors import CheckpointError
+from composer_ft.checkpoint.commit import Part
 from composer_ft.team import Team
 
 _MARK = "composer_ft sharded tensor "
@@ -47,24 +45,30 @@ class Shards:
         self._planner = dcp.DefaultSavePlanner()
         plans = team.each("Planning the save", lambda: self._local_plan(payload, resume))
         # Every rank works out the same plan, which spares sending it around.
-        plans, self._metadata = self._planner.create_global_plan(plans)
-        self._plan = self._planner.finish_plan(plans[team.rank])
+        self._plans, self._metadata = self._planner.create_global_plan(plans)
 
-    def part(self) -> Part:
-        return Part("shard", _file_of(self._team.rank), self._write)
+    def take_content(self) -> tuple[Any, Any, list[Any]]:
+        """The outline, the resume state, and the items of this rank's file. Nothing live is held from then on."""
+        items = [self._planner.lookup_object(item.index) for item in self._plans[self._team.rank].items]
+        content = self._payload, self._resume, [_detached(each) for each in items]
+        del self._planner, self._others, self._payload, self._resume
+        return content
 
-    def index(self, places_by_rank: list[list[tuple[Any, int, int]]]) -> Part:
+    def part(self, items: list[Any], size: int) -> Part:
+        return Part("shard", _file_of(self._team.rank), functools.partial(_write, items), size)
+
+    def index(self, places_by_rank: list[list[tuple[int, int]]]) -> Part:
         places = {
-            item: _composer.shard_place(_file_of(rank), start, length)
-            for rank, of_rank in enumerate(places_by_rank)
-            for item, start, length in of_rank
+            item.index: _composer.shard_place(_file_of(rank), *place)
+            for rank, (plan, of_rank) in enumerate(zip(self._plans, places_by_rank, strict=True))
+            for item, place in zip(plan.items, of_rank, strict=True)
         }
         return Part("index", ".metadata", functools.partial(pickle.dump, replace(self._metadata, storage_data=places)))
 
     def _local_plan(self, payload: dict[str, Any], resume: dict[str, Any]) -> dcp.SavePlan:
-        self.payload, self.resume = tree.mapped(payload, self._described), tree.mapped(resume, self._described, ("",))
+        self._payload, self._resume = tree.mapped(payload, self._described), tree.mapped(resume, self._described, ("",))
         # The whole payload goes in, under Composer's names, so that its load_path reads the folder.
-        state = {**self.payload["state"], **{key: payload["state"][key] for key in _COMPOSERS_KEYS}}
+        state = {**self._payload["state"], **{key: payload["state"][key] for key in _COMPOSERS_KEYS}}
         state["dataset_state"] = {"train": None, "eval": {}}
         values = {"state": state, "rng": payload["rng"], "others": self._others}
         self._planner.set_up_planner(values, is_coordinator=self._team.rank == 0)
@@ -83,21 +87,25 @@ class Shards:
         dtype = str(value.dtype).removeprefix("torch.")
         return _MARK + json.dumps({"name": name, "shape": list(value.shape), "dtype": dtype, "dims": dims})
 
-    def _write(self, file: Any) -> list[tuple[Any, int, int]]:
-        places = []
-        for item in self._plan.items:
-            start, content = file.size, self._planner.resolve_data(item)
-            if isinstance(content, io.BytesIO):
-                file.write(content.getbuffer())
-            else:
-                content = content.detach().cpu()
-                is_view = content.untyped_storage().nbytes() != content.nbytes  # torch would save all that it views.
-                torch.save(content.clone() if is_view else content, file)
-            places.append((item.index, start, file.size - start))
-        return places
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value
 
 
-def read(outline: Any, folder: Path, live: Mapping[str, Any]) -> Any:
+def _write(items: list[Any], file: Any) -> list[tuple[int, int]]:
+    places = []
+    for content in items:
+        start = file.size
+        if isinstance(content, torch.Tensor):
+            content = content.cpu()
+            if content.untyped_storage().nbytes() != content.nbytes:  # torch would save all that it views.
+                content = content.clone()
+        torch.save(content, file)
+        places.append((start, file.size - start))
+    return places
+
+
+def read(outline: Any, index: BinaryIO, open_shard: Callable[[str], BinaryIO], live: Mapping[str, Any]) -> Any:
     """``outline`` with its tensors: this rank's shards of those that are sharded in ``live``, the others whole."""
     wanted: dict[str, torch.Tensor] = {}
 
@@ -109,16 +117,18 @@ def read(outline: Any, folder: Path, live: Mapping[str, Any]) -> Any:
         return wanted[description["name"]]
 
     values = tree.mapped(outline, allocated)
-    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
-    with safe_load.restricted_shards(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Each rank reads by itself on purpose.
-        try:
-            dcp.load(wanted, storage_reader=dcp.FileSystemReader(folder), planner=planner, no_dist=True)
-        except dcp.CheckpointException as wrapper:  # It is no Exception, so the other ranks would not hear of it.
-            ((error, _),) = wrapper.failures.values()
-            if not isinstance(error, Exception):
-                raise error from None
-            raise CheckpointError(f"Cannot read the shards in {folder}: {error}") from error
+    planner, metadata = dcp.DefaultLoadPlanner(flatten_state_dict=False), safe_load.load_shard_index(index)
+    planner.set_up_planner(wanted, metadata)
+    pieces = [(metadata.storage_data[item.storage_index], item) for item in planner.create_local_plan().items]
+    pieces.sort(key=lambda piece: (piece[0].relative_path, piece[0].offset))
+    for name, of_file in itertools.groupby(pieces, lambda piece: piece[0].relative_path):
+        with open_shard(name) as file:
+            for place, item in of_file:
+                file.seek(place.offset)
+                tensor = safe_load.read(io.BytesIO(file.read(place.length)), name, trusted=False)
+                for dim, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
+                    tensor = tensor.narrow(dim, start, length)
+                planner.resolve_tensor(item).detach().copy_(tensor)
     return values
 
 

@@ -1,17 +1,23 @@
 """Go on with a run that Composer's own trainer began."""
 
+import contextlib
+import fnmatch
 import pickle
 import re
+import shutil
+import tempfile
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from glob import escape
 from pathlib import Path
+from posixpath import join
 from typing import Any
 
 from composer.core import Time
 
 from composer_ft import rates
 from composer_ft.checkpoint import safe_load
+from composer_ft.checkpoint.files import Files
 from composer_ft.checkpoint.payload import TRACKER, Snapshot
 from composer_ft.clock import to_span
 from composer_ft.counters import Span, Stamp
@@ -21,8 +27,36 @@ from composer_ft.ledger import FitRecord, Ledger
 from composer_ft.notices import warn
 
 
-def stock_files(folder: Path, filename: str, latest_filename: str | None) -> list[Path]:
-    """Composer's checkpoints in ``folder``, newest first."""
+def stock_files(files: Files, filename: str, latest_filename: str | None) -> list[str]:
+    """Composer's checkpoints, newest first."""
+    if files.root is None:
+        return _in_bucket(files, filename)
+    return [str(path) for path in _on_disk(files.root, filename, latest_filename)]
+
+
+def _in_bucket(files: Files, filename: str) -> list[str]:
+    """An object is whole or absent, so the one that has trained furthest is the one to take."""
+    found = [""]
+    for pattern in _as_glob(filename).split("/"):
+        found = [join(folder, name) for folder in found for name in fnmatch.filter(files.names(folder), pattern)]
+    # Unusable, or under another name, but no reason to start over.
+    others = [name for name in files.names() if re.fullmatch(r"ep\d+-ba\d+|.*\.symlink", name)]
+    found.sort(key=lambda name: [int(number) for number in re.findall(r"\d+", name)], reverse=True)
+    return found or others
+
+
+@contextlib.contextmanager
+def _local_copy(files: Files, name: str) -> Iterator[Path]:
+    if files.root is not None:
+        yield Path(name)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        with files.read(name) as source, (copy := Path(scratch, Path(name).name)).open("wb") as target:
+            shutil.copyfileobj(source, target)
+        yield copy
+
+
+def _on_disk(folder: Path, filename: str, latest_filename: str | None) -> list[Path]:
     found = sorted(folder.glob(_as_glob(filename)), key=lambda path: path.lstat().st_mtime, reverse=True)
     # Composer moves its link only after a save is whole, so the link outranks a newer file.
     latest = sorted(folder.glob(_as_glob(latest_filename))) if latest_filename else []
@@ -31,20 +65,21 @@ def stock_files(folder: Path, filename: str, latest_filename: str | None) -> lis
     return list(dict.fromkeys(path.resolve() for path in (*latest, *found, *shards)))
 
 
-def load_newest(paths: Iterable[Path], trusted: bool) -> tuple[Path, Snapshot] | None:
+def load_newest(files: Files, names: Iterable[str], trusted: bool) -> tuple[str, Snapshot] | None:
     """None if there is no checkpoint of a run that has trained."""
     problems = []
-    for path in paths:
+    for name in names:
+        path = join(files.location, name)
         try:
-            with zipfile.ZipFile(path) as archive:
+            with _local_copy(files, name) as copy, zipfile.ZipFile(copy) as archive:
                 if damaged := archive.testzip():
                     raise zipfile.BadZipFile(f"{damaged} does not match its checksum")
-            snapshot = Snapshot(safe_load.load(path, trusted), {})
+                snapshot = Snapshot(safe_load.load(copy, trusted), {})
         except (zipfile.BadZipFile, pickle.PickleError, FileNotFoundError, IsADirectoryError) as error:
-            problems.append(f"  {path.name}: {error}")
+            problems.append(f"  {Path(name).name}: {error}")
             continue
         if "timestamp" not in snapshot.payload.get("state", {}) or "optimizers" not in snapshot.state:
-            problems.append(f"  {path.name}: it holds no optimizer or no clock")
+            problems.append(f"  {Path(name).name}: it holds no optimizer or no clock")
         elif stamp_of(snapshot).batch:
             if problems:
                 warn("\n".join([f"Falling back to {path}. Composer's newer checkpoints cannot be used:", *problems]))

@@ -1,12 +1,12 @@
 """Read only the weights of a run's checkpoint, whole, in one process."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from composer_ft.checkpoint import safe_load, sharded
-from composer_ft.checkpoint.files import LocalFiles
+from composer_ft.checkpoint import loading
+from composer_ft.checkpoint.contents import Keep
+from composer_ft.checkpoint.files import files_at
 from composer_ft.checkpoint.manifest import Damaged, Manifest
 from composer_ft.checkpoint.optimizer import saved_name
 from composer_ft.checkpoint.store import Store
@@ -14,17 +14,16 @@ from composer_ft.errors import CheckpointError
 from composer_ft.notices import say, some, warn
 
 
-def read_weights(folder: Path, number: int | None, averaged: bool) -> dict[str, torch.Tensor]:
+def read_weights(folder: str, number: int | None, averaged: bool) -> dict[str, torch.Tensor]:
     """The weights of checkpoint ``number``, or of the newest good one. ``averaged`` takes EMA's or SWA's."""
-    store = Store(LocalFiles(folder))
+    store = Store(files_at(folder))
     manifest = store.open_newest() if number is None else _kept(store, number)
     if manifest is None:
         raise CheckpointError(f"There is no checkpoint in {folder}.")
-    role = "outline" if manifest.is_sharded else "payload"
-    state = safe_load.load(store.files.root / manifest.path_of(role), trusted=False)["state"]
+    state = loading.read(store, manifest, "outline" if manifest.is_sharded else "payload", trusted=False)["state"]
     weights, algorithms = state["model"], state.get("algorithms", []) if averaged else []
     if manifest.is_sharded:
-        weights, algorithms = sharded.read([weights, algorithms], store.files.root / manifest.load_path, {})
+        weights, algorithms = loading.with_shards(store, manifest, [weights, algorithms], {})
     say(f"Reading checkpoint {_title(manifest)} of {folder}.")
     if not averaged:
         return dict(weights)
@@ -39,10 +38,12 @@ def _kept(store: Store, number: int) -> Manifest:
     try:
         if number not in store.numbers():
             kept = [_title(store.manifest(each)) for each in reversed(store.numbers())]
-            raise CheckpointError(f"{store.files.root} has no checkpoint {number}. It has: {some(kept, 20) or 'none'}.")
-        store.verify(manifest := store.manifest(number))
+            raise CheckpointError(
+                f"{store.files.location} has no checkpoint {number}. It has: {some(kept, 20) or 'none'}."
+            )
+        store.verify(manifest := store.manifest(number), Keep.IN_MEMORY)
     except Damaged as damage:
-        raise CheckpointError(f"A checkpoint of {store.files.root} is damaged: {damage}.") from None
+        raise CheckpointError(f"A checkpoint of {store.files.location} is damaged: {damage}.") from None
     return manifest
 
 

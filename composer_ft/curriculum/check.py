@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from composer_ft.checkpoint.files import SCHEMES
 from composer_ft.curriculum.schema import Curriculum, EarlyStop, Export, Stage
 from composer_ft.curriculum.source import CurriculumError, Keys, Source
 from composer_ft.spelling import unknown
@@ -33,10 +34,15 @@ def _contradictions(curriculum: Curriculum) -> Iterator[tuple[Keys, str]]:
             if name not in curriculum.datasets:
                 yield keys, unknown("dataset", name, curriculum.datasets)
 
-    if "://" in curriculum.save_folder:
-        yield ("save_folder",), "a URL is not supported: it must be a folder on a disk or mount"
-    if curriculum.save_num_checkpoints_to_keep == 0:
-        yield ("save_num_checkpoints_to_keep",), "0 would leave nothing to resume from"
+    if (scheme := curriculum.save_folder.partition("://"))[1] and scheme[0] not in SCHEMES:
+        yield ("save_folder",), unknown("object store", scheme[0], SCHEMES)
+    try:
+        curriculum.retention()
+    except ValueError as error:
+        yield (str(error).split()[0].removesuffix("=0"),), str(error)
+    if curriculum.best_metric and (label := curriculum.best_metric.rpartition("/")[0]) not in curriculum.all_scored():
+        hint = unknown("evaluation set", label, curriculum.all_scored())
+        yield ("best_metric",), f"takes an evaluation set and a metric, such as held_out/CrossEntropy: {hint}"
     if curriculum.export is not None and not (curriculum.export.huggingface or curriculum.export.safetensors):
         yield ("export",), "needs huggingface or safetensors, to say where to write"
     yield from unknown_datasets(("eval_datasets",), curriculum.eval_datasets)

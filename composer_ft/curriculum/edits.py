@@ -5,12 +5,12 @@ The ledger holds the file's words for each stage, so a finished one is checked w
 
 import json
 from collections.abc import Iterator
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 from composer_ft import tree
 from composer_ft.changes import Change, Setup, compare
-from composer_ft.checkpoint.files import LocalFiles
+from composer_ft.checkpoint.files import files_at
 from composer_ft.checkpoint.store import Store
 from composer_ft.curriculum import names
 from composer_ft.curriculum.schema import Curriculum, Part, Stage
@@ -26,13 +26,13 @@ _DATASET = "dataset "
 IN_ORDER = "Stages meet the saved ones in order: one that has begun cannot be moved, or have another put before it."
 
 
-def folder_of(curriculum: Curriculum) -> Path:
-    return Path(curriculum.save_folder.replace("{run_name}", curriculum.run_name)).expanduser()
+def folder_of(curriculum: Curriculum) -> str:
+    return curriculum.save_folder.replace("{run_name}", curriculum.run_name)
 
 
 def saved_ledger(curriculum: Curriculum) -> Ledger:
     """The ledger of the newest manifest. It reads no checkpoint and writes nothing."""
-    manifest = Store(LocalFiles(folder_of(curriculum))).newest_manifest()
+    manifest = Store(files_at(folder_of(curriculum))).newest_manifest()
     return Ledger() if manifest is None else Ledger.from_json(json.dumps(manifest.ledger))
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from composer_ft.changes import allowed_keys
+from composer_ft.checkpoint.retention import Retention
 from composer_ft.curriculum import names
 from composer_ft.curriculum.values import (
     Duration,
@@ -14,6 +15,7 @@ from composer_ft.curriculum.values import (
     Names,
     Positive,
     Ramp,
+    SaveInterval,
     Text,
     WallTime,
     one_or_many,
@@ -168,10 +170,19 @@ class Curriculum(_Section):
     variables: Any = None
     """A place for values that ${variables.name} or an alias refers to."""
     save_folder: Text
-    """Relative to the working directory."""
-    save_interval: Interval = "1ep"
-    """In ep, ba, sp or tok, or a time such as 10min."""
+    """Relative to the working directory, or a URL such as s3://bucket/prefix."""
+    save_interval: SaveInterval = "1ep"
+    """In ep, ba, sp or tok; a time such as 10min; or auto."""
     save_num_checkpoints_to_keep: int = Field(default=-1, ge=-1)
+    keep_every: Positive | None = None
+    """Keep every Nth checkpoint for good."""
+    keep_best: Positive | None = None
+    """Keep this many of the checkpoints with the best best_metric too."""
+    best_metric: Name | None = None
+    """An evaluation set and a metric, such as held_out/CrossEntropy."""
+    best_mode: Literal["min", "max"] | None = None
+    save_in_background: bool = True
+    """Train on while a checkpoint is written. It takes the host memory of one checkpoint."""
     save_on_exception: bool = False
     time_limit: WallTime | None = None
     """Save and exit with code 75 before the process has run this long."""
@@ -212,6 +223,10 @@ class Curriculum(_Section):
     eval_subset_num_batches: Positive | None = None
     stages: list[Stage] = Field(min_length=1)
     export: Export | None = None
+
+    def retention(self) -> Retention:
+        counts = self.save_num_checkpoints_to_keep, self.keep_every, self.keep_best
+        return Retention(*counts, self.best_metric, self.best_mode)
 
     def batch_size_of(self, stage: Stage) -> int:
         return stage.global_train_batch_size or self.global_train_batch_size

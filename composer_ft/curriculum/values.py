@@ -11,9 +11,11 @@ from composer_ft.counters import Span
 from composer_ft.spelling import seconds_in, training_time
 
 
-def _time_in(*units: str) -> BeforeValidator:
+def _time_in(*units: str, or_word: str | None = None) -> BeforeValidator:
     def parse(value: Any) -> str:
         text = str(value)
+        if text.strip().lower() == or_word:
+            return or_word
         if (seconds := seconds_in(text)) is not None:
             if "sec" not in units:
                 raise ValueError(
@@ -85,6 +87,7 @@ Name = Annotated[str, Field(min_length=1), BeforeValidator(_name, json_schema_in
 Names = Annotated[list[Name], BeforeValidator(one_or_many, json_schema_input_type=list[str] | str)]
 Duration = Annotated[str, _time_in("ep", "ba", "sp", "tok")]
 Interval = Annotated[str, _time_in("ep", "ba", "sp", "tok", "sec")]
+SaveInterval = Annotated[str, _time_in("ep", "ba", "sp", "tok", "sec", or_word="auto")]
 WallTime = Annotated[str, _time_in("sec")]
 Ramp = Annotated[tuple[float, float], BeforeValidator(_ramp, json_schema_input_type=float | str | list[float | str])]
 Positive = Annotated[int, Field(gt=0)]

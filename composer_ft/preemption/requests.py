@@ -4,12 +4,12 @@ import enum
 import signal
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from composer.core import State
 from composer.utils import dist
 
 from composer_ft import _composer, ranks
+from composer_ft.checkpoint.files import Files
 from composer_ft.notices import warn
 from composer_ft.preemption.deadline import Deadline
 from composer_ft.preemption.signals import Listener
@@ -24,8 +24,9 @@ _COPIES_IN_A_CHECKPOINT = 3
 
 class _Wish(enum.IntEnum):
     GO_ON = 0
-    SAVE = 1
-    STOP = 2
+    SETTLE = 1
+    SAVE = 2
+    STOP = 3
 
 
 class Requests:
@@ -37,15 +38,17 @@ class Requests:
         """Tells a ``FitTracker`` on Composer's trainer that the call raises although its fit has ended."""
         self.reason: str | None = None
         """Why all ranks have agreed to stop."""
+        self.settles = False
+        """Whether all ranks have just learnt that the save in flight has ended."""
         self._spot = spot
-        self._stop_file: Path | None = None
+        self._files: Files | None = None
         self._next_look = 0.0
         self._has_seen_stop_file = False
         self._longest_save = 0.0
 
-    def open(self, folder: Path | None) -> None:
+    def open(self, files: Files) -> None:
         """Begin to listen. Until a fit begins, a signal ends the process at once."""
-        self._stop_file = None if folder is None else folder / STOP_FILE
+        self._files = files
         self.listener.waits_for_others = dist.get_world_size() > 1
         self.listener.listen()
         _composer.shield_workers(lambda: () if Listener.current is None else Listener.current.signals)
@@ -77,29 +80,30 @@ class Requests:
 
     def note_save(self, seconds: float) -> None:
         self.deadline.save_seconds = self._longest_save = max(self._longest_save, seconds)
-        self.deadline.pause()
 
-    def agree(self, state: State, wants_save: bool = False) -> bool:
+    def agree(self, state: State, wants_save: bool = False, can_settle: bool = False) -> bool:
         """Whether any rank wants a save. If one wants to stop as well, ``reason`` says why from now on."""
+        self.settles = False
         if self.reason is not None:
             return True
         reason = self._own_reason()
         if self._spot is not None and self._spot.wants_save:
             self._spot.wants_save, wants_save = False, True
-        wish = ranks.highest(state, _Wish.STOP if reason else _Wish.SAVE if wants_save else _Wish.GO_ON)
+        wish = ranks.highest(state, _Wish.STOP if reason else _Wish.SAVE if wants_save else _Wish(can_settle))
+        self.settles = wish == _Wish.SETTLE
         if wish == _Wish.STOP:
             self.reason = next(filter(None, dist.all_gather_object(reason)))
-        return wish != _Wish.GO_ON
+        return wish >= _Wish.SAVE
 
     def stop(self, outcome: str) -> BaseException:
         """What to raise once the agreed stop has been saved."""
         assert self.reason is not None
-        if self._has_seen_stop_file and self._stop_file is not None:
+        if self._has_seen_stop_file and self._files is not None:
             self._has_seen_stop_file = False
             try:
-                self._stop_file.unlink(missing_ok=True)
+                self._files.delete(STOP_FILE)
             except OSError as error:
-                warn(f"Delete {self._stop_file}, or the next start stops too: {error.strerror}.")
+                warn(f"Delete {self._files.location}/{STOP_FILE}, or the next start stops too: {error.strerror}.")
         dist.barrier()  # A launcher ends all ranks as soon as the first has exited.
         self.listener.is_answered = True
         return self.listener.stop(self.reason, outcome)
@@ -113,10 +117,10 @@ class Requests:
         return "the stop file" if has_stop_file else "the time limit" if is_out_of_time else None
 
     def _finds_stop_file(self) -> bool:
-        if self._stop_file is None or dist.get_global_rank() != 0 or (now := time.monotonic()) < self._next_look:
+        if self._files is None or (now := time.monotonic()) < self._next_look or dist.get_global_rank() != 0:
             return False
         try:
-            self._has_seen_stop_file = self._stop_file.exists()
+            self._has_seen_stop_file = self._files.exists(STOP_FILE)
         except OSError:
             self._has_seen_stop_file = False
         # On a network mount, a look can take as long as a step.

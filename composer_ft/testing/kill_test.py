@@ -110,16 +110,17 @@ class KillTest:
 
     @functools.cached_property
     def _reference(self) -> list[Launch]:
-        (reference,) = self._launch_in_turn(Path(tempfile.mkdtemp(dir=self._scratch, prefix="reference-")), ())
+        (reference,) = self._launch_in_turn(Path(tempfile.mkdtemp(dir=self._scratch, prefix="reference-")), (), True)
         if not reference[0].values("saved"):
             raise AssertionError("The script saved no checkpoint. Its first argument must be the save_folder.")
         return reference
 
-    def _launch_in_turn(self, place: Path, kills: Iterable[Kill]) -> list[list[Launch]]:
+    def _launch_in_turn(self, place: Path, kills: Iterable[Kill], is_reference: bool = False) -> list[list[Launch]]:
         launches: list[list[Launch]] = []
         saved = 0
         for number, kill in enumerate([*kills, None], start=1):
-            ranks = launch(self._script, place / "run", place / f"launch-{number}", kill, self._timeout, self._ranks)
+            notes = place / f"launch-{number}"
+            ranks = launch(self._script, place / "run", notes, kill, self._timeout, self._ranks, is_reference)
             if kill is not None and not any(each.values("signalled") for each in ranks):
                 raise AssertionError(f"Launch {number} ended before it came to {kill}.")
             # A run that starts over also ends on the right weights, so look at where it began.

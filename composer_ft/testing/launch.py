@@ -29,14 +29,17 @@ class Launch:
         return [entry[key] for entry in self.journal if key in entry]
 
 
-def launch(script: Script, folder: Path, notes: Path, kill: Kill | None, timeout: float, ranks: int) -> list[Launch]:
+def launch(
+    script: Script, folder: Path, notes: Path, kill: Kill | None, timeout: float, ranks: int, is_reference: bool
+) -> list[Launch]:
     """Run ``script`` on ``folder``, with each rank's output and journal under the new folder ``notes``."""
     places = [notes / f"rank-{rank}" if ranks > 1 else notes for rank in range(ranks)]
     for place in places:
         place.mkdir(parents=True)
 
     def in_rank(rank: int) -> None:
-        _in_child(script, folder, places[rank], kill if kill is not None and rank == (kill.rank or 0) else None)
+        own_kill = kill if kill is not None and rank == (kill.rank or 0) else None
+        _in_child(script, folder, places[rank], Probe(folder, places[rank] / "journal", own_kill, is_reference))
 
     with Job(in_rank, ranks, [place / "output" for place in places], notes / "rendezvous") as job:
         codes = job.wait(timeout)
@@ -65,8 +68,7 @@ def _read(notes: Path, has_ended: bool) -> Launch:
     return Launch(list(map(json.loads, lines)), torch.load(notes / "ending", weights_only=False) if has_ended else None)
 
 
-def _in_child(script: Script, folder: Path, notes: Path, kill: Kill | None) -> None:
-    probe = Probe(folder, notes / "journal", kill)
+def _in_child(script: Script, folder: Path, notes: Path, probe: Probe) -> None:
     returned = script(folder, probe)
     if (state := probe.state) is None:
         raise AssertionError("The script must pass its second argument to the trainer, among the callbacks.")

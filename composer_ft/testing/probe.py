@@ -5,6 +5,7 @@ import os
 import resource
 import signal as signals
 import sys
+import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,10 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from composer.callbacks import CheckpointSaver
 from composer.core import Callback, Event, State
 from composer.loggers import Logger
 
+from composer_ft.checkpoint import flight
 from composer_ft.checkpoint.attempts import ATTEMPTS
+from composer_ft.checkpoint.commit import COMMIT_EVENT
 from composer_ft.checkpoint.lock import LOCK_FILE
 from composer_ft.equality import bytes_of
 
@@ -56,7 +60,7 @@ class Kill:
 class Probe(Callback):
     """Writes a journal outside the run's folder. A checkpoint holds only how far the journal had got."""
 
-    def __init__(self, folder: Path, journal: Path, kill: Kill | None) -> None:
+    def __init__(self, folder: Path, journal: Path, kill: Kill | None, is_reference: bool) -> None:
         self.state: State | None = None
         self._folder = folder
         self._journal = os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -65,11 +69,17 @@ class Probe(Callback):
         self._moments: Counter[str] = Counter()
         self._place = self._steps = 0
         self._step: dict[str, Any] = {}
-        self._is_captured = self._is_written = False
+        self._is_captured = self._is_written = self._is_tearing = False
+        self._is_reference = is_reference
+        self._steps_at: dict[int, int] = {}
+        if kill is not None and kill.at == "write":
+            signals.signal(signals.SIGXFSZ, _die)
         sys.addaudithook(self._audit)
 
     def state_dict(self) -> dict[str, Any]:
-        self._is_captured = True
+        if self.state is not None:
+            self._is_captured = any(isinstance(each, CheckpointSaver) for each in self.state.callbacks)
+            self._steps_at[int(self.state.timestamp.batch)] = self._steps
         return {"place": self._place, "steps": self._steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -77,6 +87,8 @@ class Probe(Callback):
 
     def run_event(self, event: Event, state: State, logger: Logger) -> None:
         self.state = state
+        if self._is_reference:  # So that its moments come in one order.
+            flight.wait_for_all()
         self._note_finished_save()
         if event is Event.BATCH_START:
             self._step = {"step": self._steps, "samples": _digest(state.batch)}
@@ -95,6 +107,7 @@ class Probe(Callback):
         self._reach("exit")
 
     def _note_finished_save(self) -> None:
+        """Composer's own saver announces no commit."""
         if self._is_written:
             self._write(saved=self._steps)
         self._is_captured = self._is_written = False
@@ -105,17 +118,35 @@ class Probe(Callback):
         kill = self._kill
         if kill is None or (kill.at, kill.count) != (moment, self._moments[moment]):
             return
+        if kill.signal == signals.SIGKILL and moment not in ("file", "write"):
+            flight.wait_for_all()  # Or chance would decide where the restart begins.
         self._write(signalled=True)
         if moment != "write":
             os.kill(0 if kill.rank is None else self._pid, kill.signal)
             return
         # The kernel cuts the write short at this size and sends SIGXFSZ.
-        signals.signal(signals.SIGXFSZ, _die)
+        self._is_tearing = True
         resource.setrlimit(resource.RLIMIT_FSIZE, (_TORN_AT_BYTE, _TORN_AT_BYTE))
 
     def _audit(self, name: str, arguments: tuple[Any, ...]) -> None:
+        if os.getpid() != self._pid:
+            return
+        if self._is_tearing and name in ("open", "os.listdir", *_FILE_OPERATIONS):
+            _die()  # A handler runs on the main thread only, which may be waiting for this one.
+        if name == COMMIT_EVENT:
+            self._write(saved=self._steps_at.get(arguments[1], self._steps))
+        elif name == "composer_ft.change":
+            self._reach("file")
+        elif name == "composer_ft.upload":
+            self._reach("write")
+            if self._is_tearing:
+                _die()
+        else:
+            self._audit_file(name, arguments)
+
+    def _audit_file(self, name: str, arguments: tuple[Any, ...]) -> None:
         writes = name == "open" and bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
-        if not (writes or name in _FILE_OPERATIONS) or os.getpid() != self._pid:
+        if not (writes or name in _FILE_OPERATIONS):
             return
         paths = [os.fsdecode(each) for each in arguments[:2] if isinstance(each, str | bytes | os.PathLike)]
         within_rmtree = name == "os.remove" and arguments[1] not in (None, -1)
@@ -128,6 +159,9 @@ class Probe(Callback):
                 self._reach("write")
 
     def _write(self, **entry: Any) -> None:
+        if self._is_tearing:  # The limit on files would refuse the journal too.
+            time.sleep(0.05)
+            _die()
         os.write(self._journal, json.dumps(entry).encode() + b"\n")
 
 

@@ -62,18 +62,20 @@ def test_a_live_run_can_be_read_and_a_reader_keeps_nobody_out(folder):
     assert (reads.result, exit_codes(1, lambda: fit(parts.trainer(folder)))) == ([2], [0])
 
 
-def test_a_reader_follows_a_writer_that_prunes_what_it_has_just_verified(folder, monkeypatch):
-    def verify_and_be_overtaken(store, manifest):
-        verify(store, manifest)
+@pytest.mark.parametrize(("step", "batch"), [("manifest", 10), ("verify", 2)])
+def test_a_reader_is_not_stopped_by_a_writer_that_prunes_what_it_reads(folder, monkeypatch, step, batch):
+    def and_be_overtaken(*arguments):
+        result = original(*arguments)
         monkeypatch.undo()
         fit(parts.trainer(folder, save_num_checkpoints_to_keep=1))
+        return result
 
+    reader, original = parts.trainer(folder), getattr(Store, step)
     with pytest.raises(parts.Crash):
         fit(parts.trainer(folder, Log(crash_at=3)))
-    reader, verify = parts.trainer(folder), Store.verify
-    monkeypatch.setattr(Store, "verify", verify_and_be_overtaken)
+    monkeypatch.setattr(Store, step, and_be_overtaken)
     reader.load_latest()
-    assert reader.state.timestamp.batch == 10
+    assert reader.state.timestamp.batch == batch
 
 
 def test_an_older_trainer_in_the_process_neither_blocks_nor_frees_the_lock(folder):

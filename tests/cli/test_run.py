@@ -89,7 +89,7 @@ def test_a_part_can_come_from_a_module_beside_the_file(folder, tmp_path, monkeyp
         ("datasets.up_to_9.classes=[11]", "digits from 0 to 9"),
         ("stages.2.optimizer={name: sgd, lr: -1}", "Invalid learning rate"),
         ("stages.2.scheduler={name: cosine_with_warmup, t_warmup: 5}", "does not work over"),
-        ("save_folder=s3://bucket/run", "not supported"),
+        ("save_folder=ftp://bucket/run", "unknown object store"),
     ],
 )
 def test_a_mistake_shows_without_a_traceback_and_before_any_training(folder, override, cause):

@@ -27,8 +27,8 @@ def edited(index, **keys):
 
 def test_a_restart_builds_only_the_data_ahead_and_loads_one_checkpoint(tmp_path, monkeypatch):
     begun(tmp_path)
-    loaded, load = [], safe_load.load
-    monkeypatch.setattr(safe_load, "load", lambda path, trusted: loaded.append(path.name) or load(path, trusted))
+    loaded, read = [], safe_load.read
+    monkeypatch.setattr(safe_load, "read", lambda *given: loaded.append(given[1].split("/")[-1]) or read(*given))
     files.BUILT.clear()
     assert logged(tmp_path / "a.yaml").steps == [8, 9, 10, 11]
     assert (files.BUILT, loaded) == ([200, 100], ["ep2-ba8-rank0.pt", "resume.state"])

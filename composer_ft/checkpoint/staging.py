@@ -1,0 +1,194 @@
+"""Copy a state into reused host memory, so that it can be written while training goes on.
+
+The optimizer's state, most of the bytes, is copied during the next forward and backward pass. ``Fence`` keeps it
+still until then. All else is copied at once, since hooks and forward passes may change it at any time.
+"""
+
+import contextlib
+import ctypes
+import io
+import mmap
+import os
+import pickle
+import threading
+import weakref
+from collections import deque
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+
+from composer_ft.checkpoint import memory
+
+_ALIGNMENT = 64
+_WORTH_SEVERAL_THREADS = 1 << 20
+
+
+class Arena:
+    """The memory of one snapshot. It is pinned if a GPU fills it."""
+
+    def __init__(self) -> None:
+        self._block: mmap.mmap | None = None
+        self._unpin: Any = None
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    def reserve(self, size: int, pinned: bool) -> mmap.mmap:
+        if self._block is None or not len(self._block) // 2 - (1 << 20) <= size <= len(self._block):
+            self.release()
+            self._block = memory.block(size + size // 64 + (1 << 16), for_children=False)  # Small state may grow.
+        if pinned and self._unpin is None:
+            # torch's own pinned memory is rounded up to a power of two, and never given back.
+            address = torch.frombuffer(self._block, dtype=torch.uint8).data_ptr()
+            torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(address, len(self._block), 0)))
+            self._unpin = weakref.finalize(self, _unpin, self._block, address, os.getpid())
+            self._unpin.atexit = False
+        return self._block
+
+    def release(self) -> None:
+        if self._unpin is not None:
+            self._unpin()
+        self._block = self._unpin = None
+
+    def side_stream(self, device: torch.device) -> torch.cuda.Stream:
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        return self._streams[device]
+
+
+def _unpin(block: mmap.mmap, address: int, owner: int) -> None:
+    """``block`` is an argument so that it outlives its registration."""
+    if os.getpid() == owner:
+        torch.cuda.cudart().cudaHostUnregister(address)
+
+
+class _Copy(NamedTuple):
+    source: torch.UntypedStorage
+    target: torch.Tensor
+
+    def by_torch(self) -> None:
+        source = torch.empty(0, dtype=torch.uint8, device=self.source.device).set_(self.source)
+        self.target.copy_(source, non_blocking=source.is_cuda)
+
+    def on_one_core(self) -> None:
+        """It frees the interpreter's lock, and leaves torch's threads to the training."""
+        ctypes.memmove(self.target.data_ptr(), self.source.data_ptr(), self.target.numel())
+
+
+class Staged:
+    """A copy of ``value`` as it is now. The storages at the addresses ``later`` must stay still until ``catch_up``."""
+
+    def __init__(self, value: Any, arena: Arena, later: Collection[int]) -> None:
+        self._pickle = _Pickler.of(value)
+        self._targets: dict[int, torch.Tensor] = {}
+        self._left: deque[_Copy] = deque()
+        self._writer_copies, self._trainer_copies = threading.Lock(), threading.Lock()
+        self._events: dict[torch.device, torch.cuda.Event] = {}
+        storages = self._pickle.storages
+        sizes = [-(-each.nbytes() // _ALIGNMENT) * _ALIGNMENT for each in storages.values()]
+        on_gpus: dict[torch.device, list[_Copy]] = {e.device: [] for e in storages.values() if e.device.type == "cuda"}
+        block, offset = arena.reserve(sum(sizes), pinned=bool(on_gpus)), 0
+        for (key, storage), size in zip(storages.items(), sizes, strict=True):
+            target = torch.frombuffer(block, dtype=torch.uint8, count=storage.nbytes(), offset=offset)
+            copy, kind, self._targets[key] = _Copy(storage, target), storage.device.type, target
+            offset += size
+            if storage.data_ptr() in later and kind in ("cpu", "cuda"):
+                (self._left if kind == "cpu" else on_gpus[storage.device]).append(copy)
+            elif kind == "cpu" and size < _WORTH_SEVERAL_THREADS:
+                copy.on_one_core()
+            else:
+                copy.by_torch()
+        for device, copies in on_gpus.items():
+            stream = arena.side_stream(device)
+            stream.wait_stream(torch.cuda.current_stream(device))
+            with torch.cuda.stream(stream):
+                for copy in copies:
+                    copy.by_torch()
+            self._events[device] = torch.cuda.Event(blocking=True)
+            self._events[device].record(stream)
+
+    def catch_up(self) -> None:
+        """For the training thread: what it does from here on cannot reach the copy. It does not wait for a GPU."""
+        self._share_the_copying(self._trainer_copies, self._writer_copies)
+        for device, event in self._events.items():
+            torch.cuda.current_stream(device).wait_event(event)
+
+    def value(self) -> Any:
+        """For the writing thread. Its tensors are valid until the arena is used again."""
+        self._share_the_copying(self._writer_copies, self._trainer_copies)
+        for event in self._events.values():
+            event.synchronize()
+        self._pickle.storages.clear()
+        return _Unpickler(self._pickle, self._targets).load()
+
+    def _share_the_copying(self, own: threading.Lock, other: threading.Lock) -> None:
+        with own, contextlib.suppress(IndexError):
+            while True:
+                self._left.popleft().on_one_core()
+        with other:  # The other thread may be within its last copy.
+            pass
+
+
+class _View(NamedTuple):
+    storage: int
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    stride: tuple[int, ...]
+    requires_grad: bool
+
+
+def _view_number(number: int) -> torch.Tensor:
+    raise AssertionError("The unpickler puts its own function in this one's place.")
+
+
+class _Pickler(pickle.Pickler):
+    """Pickling is the quickest deep copy. Plain tensors are only noted; other kinds reduce to those or to bytes."""
+
+    def __init__(self) -> None:
+        self.content = io.BytesIO()
+        self.storages: dict[int, torch.UntypedStorage] = {}
+        self.views: list[_View] = []
+        super().__init__(self.content, protocol=4)
+
+    @classmethod
+    def of(cls, value: Any) -> "_Pickler":
+        pickler = cls()
+        pickler.dump(value)
+        pickler.clear_memo()
+        return pickler
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or value.layout != torch.strided or not value.numel() or value.is_meta:
+            return NotImplemented
+        if value.is_quantized or value.is_nested or value.is_conj() or value.is_neg():
+            return NotImplemented
+        storage = value.untyped_storage()
+        key = id(self.storages.setdefault(id(storage), storage))
+        self.views.append(
+            _View(key, value.dtype, int(value.storage_offset()), value.shape, value.stride(), value.requires_grad)
+        )
+        return _view_number, (len(self.views) - 1,), (vars(value) or None), None, None, _set_attributes
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: _Pickler, targets: dict[int, torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(pickled.content.getvalue()))
+        self._views, self._targets = pickled.views, targets
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return _view_maker(self._views, self._targets) if found is _view_number else found
+
+
+def _view_maker(views: list[_View], targets: dict[int, torch.Tensor]) -> Any:
+    def make(number: int) -> torch.Tensor:
+        view = views[number]
+        storage = targets[view.storage].untyped_storage()
+        tensor = torch.empty(0, dtype=view.dtype, device="cpu").set_(storage, view.offset, view.shape, view.stride)
+        return tensor.requires_grad_(view.requires_grad)
+
+    return make
