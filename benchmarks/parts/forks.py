@@ -1,0 +1,71 @@
+"""Each trial is a fork of one warm import, so it has its own memory and no import to pay for.
+
+The parent must run no torch operation and must not start CUDA: neither one's threads survive a fork.
+"""
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from composer.utils.collect_env import get_cpu_model
+
+T = TypeVar("T")
+PATIENCE = 600
+
+
+class TrialFailed(Exception):
+    def __init__(self, code: int | None, output: Path) -> None:
+        super().__init__(f"A trial ended with code {code}:\n{output.read_text(errors='replace')[-3000:]}")
+
+
+@contextlib.contextmanager
+def forked(function: Callable[[], object], output: Path) -> Iterator[BaseProcess]:
+    """A process that runs ``function`` and prints to ``output``. Its group is killed when the block ends."""
+
+    def child() -> None:
+        os.setpgid(0, 0)
+        sys.stdout = sys.stderr = output.open("w", buffering=1)
+        for descriptor in (1, 2):
+            os.dup2(sys.stdout.fileno(), descriptor)
+        tempfile.tempdir = str(output.parent)  # So that what a kill leaves is removed with the rest.
+        torch.set_num_threads(1)
+        function()
+
+    # These are slow the first time in a process.
+    get_cpu_model()
+    for module in ("composer.algorithms", "composer_ft.trainer", "torch._dynamo"):
+        importlib.import_module(module)
+    os.sync()  # Or this trial would pay for what the last one left unwritten.
+    gc.freeze()  # Or the child's first collection would copy every page.
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    assert process.pid is not None
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.join()
+
+
+def in_fork(function: Callable[..., T], *arguments: Any) -> T:
+    """What ``function(*arguments)`` returns in a process of its own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        result, output = Path(scratch, "result"), Path(scratch, "output")
+        with forked(lambda: result.write_bytes(pickle.dumps(function(*arguments))), output) as process:
+            process.join(PATIENCE)
+        if not result.exists():
+            raise TrialFailed(process.exitcode, output)
+        return pickle.loads(result.read_bytes())
