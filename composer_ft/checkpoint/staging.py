@@ -47,6 +47,8 @@ class Arena:
     def release(self) -> None:
         if self._unpin is not None:
             self._unpin()
+        if self._block is not None:  # torch.save leaves cycles that hold its tensors until a collection.
+            self._block.madvise(mmap.MADV_DONTNEED)
         self._block = self._unpin = None
 
     def side_stream(self, device: torch.device) -> torch.cuda.Stream:
