@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
-_UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
+_UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
+_REFUSED = (*_UNSUPPORTED, errno.EXDEV, errno.EIO, errno.EACCES, errno.EMLINK)
+"""What mounts of buckets answer to a link or a rename. If the fault is real, the plain write that follows shows it."""
 _WRITE_BACK_EVERY = 16 << 20
 PARTIAL = ".partial"
 """The suffix of a file that is about to get its real name."""
@@ -51,6 +53,9 @@ class Files(Protocol):
 
     def point(self, name: str, target: str) -> None:
         """Aim a symlink at ``target``, where there are symlinks."""
+
+    def unfinished(self) -> list[str]:
+        """The top-level folders that hold unfinished uploads, which ``names`` does not show. Empty if unknown."""
 
 
 def files_at(place: str | Path) -> Files:
@@ -97,36 +102,45 @@ class LocalFiles:
     def publish(self, name: str, content: bytes) -> None:
         """Make a file appear whole or not at all.
 
+        Without links and renames a kill can tear it, but then its whole ``<name>.<token>.partial`` is still there.
+
         Raises:
             FileExistsError: The name is taken.
         """
         partial_name = f"{name}.{secrets.token_hex(4)}{PARTIAL}"
         path, partial = self.root / name, self.root / partial_name
+        is_torn = False
         try:
             with self.create(partial_name) as file:
                 file.write(content)
-            try:
-                os.link(partial, path)
-            except OSError as error:
-                # NFS can report a failure after it has made the link.
-                if not (path.exists() and path.samefile(partial)):
-                    if error.errno not in _UNSUPPORTED:
-                        raise
-                    if path.exists():
-                        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path)) from None
-                    partial.rename(path)
+            if not _link(partial, path) and not _rename(partial, path, content):
+                try:
+                    with self.create(name) as file:
+                        is_torn = True
+                        file.write(content)
+                    is_torn = False
+                finally:
+                    if is_torn:
+                        path.unlink(missing_ok=True)
+                        is_torn = False
         finally:
-            partial.unlink(missing_ok=True)
+            if not is_torn:
+                partial.unlink(missing_ok=True)
         _sync_folder(path.parent)
 
     def overwrite(self, name: str, content: bytes) -> None:
-        """Replace a small file whole, without waiting for the disk."""
+        """Replace a small file, whole where there are renames, without waiting for the disk."""
         path = self.root / name
         partial = path.with_name(path.name + PARTIAL)
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_bytes(content)
-            partial.replace(path)
+            _write_anew(partial, content)
+            try:
+                partial.replace(path)
+            except OSError as error:
+                if error.errno not in (*_REFUSED, errno.EEXIST):
+                    raise
+                _write_anew(path, content)
         finally:
             partial.unlink(missing_ok=True)
 
@@ -134,10 +148,14 @@ class LocalFiles:
         """Delete a file, durably, or a folder with all that is in it."""
         path = self.root / name
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
+            shutil.rmtree(path, onerror=_unless_gone)
         elif os.path.lexists(path):
             path.unlink()
-            _sync_folder(path.parent)
+            with contextlib.suppress(FileNotFoundError):  # In a mounted bucket, the folder went with its last file.
+                _sync_folder(path.parent)
+
+    def unfinished(self) -> list[str]:
+        return []
 
     def point(self, name: str, target: str) -> None:
         """Aim a symlink at ``target``, where the file system has them. A real file of that name is left alone."""
@@ -166,9 +184,50 @@ class _EagerWriter:
             left = left[os.write(self._descriptor, left) :]
         self._written += len(whole)
         if self._written - self._sent >= _WRITE_BACK_EVERY and hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._descriptor, self._sent, self._written - self._sent, os.POSIX_FADV_DONTNEED)
+            with contextlib.suppress(OSError):  # Only a hint.
+                os.posix_fadvise(self._descriptor, self._sent, self._written - self._sent, os.POSIX_FADV_DONTNEED)
             self._sent = self._written
         return len(whole)
+
+
+def _link(partial: Path, path: Path) -> bool:
+    try:
+        os.link(partial, path)
+    except OSError as error:
+        # NFS can report a failure after it has made the link.
+        if path.exists() and path.samefile(partial):
+            return True
+        if error.errno not in _REFUSED:
+            raise
+        return False
+    return True
+
+
+def _rename(partial: Path, path: Path, content: bytes) -> bool:
+    if path.exists():
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
+    try:
+        partial.rename(path)
+    except OSError as error:
+        # A mount renames by a copy and a delete, and can fail in between.
+        if path.exists() and path.read_bytes() == content:
+            return True
+        if error.errno not in _REFUSED:
+            raise
+        return False
+    return True
+
+
+def _write_anew(path: Path, content: bytes) -> None:
+    """mountpoint-s3 opens no existing file for writing."""
+    path.unlink(missing_ok=True)
+    path.write_bytes(content)
+
+
+def _unless_gone(function: Any, path: str, raised: Any) -> None:
+    """In a mounted bucket, a folder vanishes with its last file."""
+    if not isinstance(raised[1], FileNotFoundError):
+        raise raised[1]
 
 
 def _sync_folder(folder: Path) -> None:
@@ -176,7 +235,16 @@ def _sync_folder(folder: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in _UNSUPPORTED:
+        # From a disk, EIO means that the entry may be lost.
+        if error.errno not in _UNSUPPORTED and not (error.errno in _REFUSED and _is_fuse(descriptor)):
             raise
     finally:
         os.close(descriptor)
+
+
+def _is_fuse(descriptor: int) -> bool:
+    device = os.fstat(descriptor).st_dev
+    with contextlib.suppress(OSError):
+        mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
+        return any(line.split()[2] == f"{os.major(device)}:{os.minor(device)}" and " - fuse" in line for line in mounts)
+    return False
