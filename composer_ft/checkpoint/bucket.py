@@ -47,16 +47,14 @@ class BucketFiles:
     def exists(self, name: str) -> bool:
         def request() -> None:
             # Not HEAD, whose 404 does not say whether it is the key or the bucket that is missing.
-            self._client.store(quick=True).get(self._address.key(name), options={"range": (0, 1)}).bytes()
+            # The body is left unread.
+            self._client.store(quick=True).get(self._address.key(name))
 
         try:
             with self._sure_if_missing(name, quick=True):
                 self._client.call(name, request, quick=True)
         except FileNotFoundError:
             return False
-        except Refused as error:
-            if error.status != 416:  # An empty object has no first byte.
-                raise
         return True
 
     def read(self, name: str) -> BinaryIO:

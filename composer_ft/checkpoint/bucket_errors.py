@@ -6,8 +6,9 @@ Their own messages can hold signed URLs and key ids, so only the status and the 
 import errno
 import re
 
-_STATUS = re.compile(r"status code: (\d{3})")
-_CODE = re.compile(r"<Code>(\w+)</Code>|\(code: (\w+)\)")
+_STATUS = re.compile(r"(?:status |\()code: (\d{3})")
+_CODE = re.compile(r"<Code>(\w+)</Code>|\(code: ([A-Za-z]\w*)\)")
+"""The second forms are those of one key in a bulk delete: Azure gives a status, and S3 a code."""
 _KEY_CODES = ("NoSuchKey", "BlobNotFound")
 _BUCKET_CODES = ("NoSuchBucket", "ContainerNotFound")
 _BUSY_CODES = ("RequestTimeout", "SlowDown", "InternalError", "OperationAborted", "IncompleteBody")

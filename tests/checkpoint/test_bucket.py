@@ -13,6 +13,7 @@ import pytest
 from composer_ft import CheckpointError
 from composer_ft.checkpoint import bucket_client, bucket_download, bucket_upload
 from composer_ft.checkpoint.bucket import BucketFiles
+from composer_ft.checkpoint.bucket_errors import Transient, translate
 from tests.ranks import exit_codes, on_ranks
 from tests.s3 import bucket, s3_server  # noqa: F401
 
@@ -326,3 +327,8 @@ def test_a_fork_after_use_fails_and_does_not_hang(bucket, files):
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
     assert files.names() == ["a"]
+
+
+def test_a_bulk_delete_on_azure_gives_its_status_as_a_code():
+    gone, busy = (translate(Exception(f"Bulk delete request failed (code: {n})"), "az://b") for n in (404, 503))
+    assert (gone.status, gone.code) == (404, "") and isinstance(busy, Transient)
