@@ -35,7 +35,7 @@ class Saver:
     ) -> None:
         self._folder, self._team, self._requests = tenure.folder, tenure.team, tenure.requests
         self._attempt, self._keeper, self._when, self._capture = tenure.attempt, keeper, when, capture
-        self.on_exception = on_exception
+        self.on_exception, self._prepare_to_write = on_exception, tenure.prepare_to_write
         self._rollback: Rollback | None = None
         """The last safe point, if it is newer than the last save."""
         self._can_leave_evaluation = False
@@ -71,6 +71,7 @@ class Saver:
     def begin_fit(self, state: State) -> None:
         """Called when the state of a fit that trains is in place."""
         record, self._saved_batch = self._keeper.record, int(state.timestamp.batch)
+        self._prepare_to_write()
         self._scores.begin_fit(state)
         self._when.pace.begin_fit()
         self._attempt.begin_fit(record.title(self._keeper.position), self._saved_batch, record.setup)

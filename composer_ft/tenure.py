@@ -26,7 +26,7 @@ class Tenure:
         name = self.team.first("Starting", attempts.new_name)
         self.attempt = attempts.Attempt(self.folder.files, name, self.team.rank, self.team.size)
         self._lock = Lock(self.folder.files.root)
-        self._has_lock = False
+        self._has_lock = self._is_prepared = False
         self._fits = 0
         self._earlier_error = getattr(sys, "last_value", None)
 
@@ -53,8 +53,6 @@ class Tenure:
             Preempted: Another process has the run.
         """
         with self._recording():
-            if not self._fits:
-                self._prepare_to_write()
             self._fits += 1
             self.team.channel = f"composer_ft/{self.attempt.name}/{self._fits}"
             if not self._has_lock:
@@ -62,6 +60,26 @@ class Tenure:
             if not self.attempt.is_running:
                 self.attempt.update(status="running", reason=None)
             yield
+
+    def prepare_to_write(self) -> None:
+        """Only when a fit trains, since a script that replays or evaluates may have no right to write."""
+        if self._is_prepared:
+            return
+        files, when = self.folder.files, self._when
+
+        def on_first_rank() -> attempts.Experience:
+            try:
+                files.check_writable()
+            except OSError as error:
+                raise CheckpointError(f"Cannot write to {files.location}: {error.strerror or error}") from error
+            is_automatic = when.goes_by_the_wall_clock and when.pace.is_automatic
+            return attempts.experience(files, self.attempt.name, _STARTS_TO_LEARN_FROM if is_automatic else 2)
+
+        learnt = self.team.first("Reading the folder", on_first_rank)
+        self._is_prepared = True
+        when.pace.learn(learnt.seconds, learnt.failures, learnt.save_cost)
+        if learnt.longest_save:
+            self.requests.note_save(learnt.longest_save)
 
     def only_reads(self) -> None:
         """A script that evaluates a run must not keep it from training."""
@@ -103,23 +121,6 @@ class Tenure:
         holder = self.team.first("Locking the folder", attempt)
         self._has_lock = holder is None
         return holder
-
-    def _prepare_to_write(self) -> None:
-        """Not in the constructor, since a script that only evaluates may have no right to write."""
-        files, when = self.folder.files, self._when
-
-        def on_first_rank() -> attempts.Experience:
-            try:
-                files.check_writable()
-            except OSError as error:
-                raise CheckpointError(f"Cannot write to {files.location}: {error.strerror or error}") from error
-            is_automatic = when.goes_by_the_wall_clock and when.pace.is_automatic
-            return attempts.experience(files, self.attempt.name, _STARTS_TO_LEARN_FROM if is_automatic else 2)
-
-        learnt = self.team.first("Reading the folder", on_first_rank)
-        when.pace.learn(learnt.seconds, learnt.failures, learnt.save_cost)
-        if learnt.longest_save:
-            self.requests.note_save(learnt.longest_save)
 
     def _require_lock(self) -> None:
         if holder := self._try_lock():
