@@ -12,8 +12,8 @@ import pytest
 
 from composer_ft import CheckpointError
 from composer_ft.checkpoint import bucket_client, bucket_download, bucket_upload
-from composer_ft.checkpoint.bucket import BucketFiles
-from composer_ft.checkpoint.bucket_errors import Transient, translate
+from composer_ft.checkpoint.bucket.files import BucketFiles
+from composer_ft.checkpoint.bucket.errors import Transient, translate
 from tests.ranks import exit_codes, on_ranks
 from tests.s3 import bucket, s3_server  # noqa: F401
 

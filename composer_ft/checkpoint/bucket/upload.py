@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from composer_ft.checkpoint.bucket_client import Client
+from composer_ft.checkpoint.bucket.client import Client
 
 SMALLEST_PART = 16 << 20
 _LARGEST_PART = 4000 << 20  # Azure's limit. That of S3 and GCS is 5 GiB.

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from composer_ft.checkpoint.bucket_config import Address
-from composer_ft.checkpoint.bucket_errors import NoToken, Transient, translate
+from composer_ft.checkpoint.bucket.config import Address
+from composer_ft.checkpoint.bucket.errors import NoToken, Transient, translate
 from composer_ft.errors import CheckpointError
 
 RETRY_VARIABLE = "COMPOSER_FT_RETRY_SECONDS"

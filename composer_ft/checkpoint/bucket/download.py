@@ -6,8 +6,8 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from composer_ft.checkpoint.bucket_client import Client
-from composer_ft.checkpoint.bucket_errors import Refused
+from composer_ft.checkpoint.bucket.client import Client
+from composer_ft.checkpoint.bucket.errors import Refused
 
 BLOCK = 4 << 20
 _AHEAD = 8

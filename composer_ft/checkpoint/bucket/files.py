@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from composer_ft.checkpoint.bucket_client import SILENT_SECONDS, Client
-from composer_ft.checkpoint.bucket_config import Address
-from composer_ft.checkpoint.bucket_download import Download
-from composer_ft.checkpoint.bucket_errors import Refused, Transient, translate
+from composer_ft.checkpoint.bucket.client import SILENT_SECONDS, Client
+from composer_ft.checkpoint.bucket.config import Address
+from composer_ft.checkpoint.bucket.download import Download
+from composer_ft.checkpoint.bucket.errors import Refused, Transient, translate
 from composer_ft.checkpoint.files import Sink
 from composer_ft.errors import CheckpointError
 
@@ -63,7 +63,7 @@ class BucketFiles:
 
     @contextlib.contextmanager
     def create(self, name: str, size: int = 0) -> Iterator[Sink]:
-        from composer_ft.checkpoint.bucket_upload import Upload  # It imports numpy, which a listing can do without.
+        from composer_ft.checkpoint.bucket.upload import Upload  # It imports numpy, which a listing can do without.
 
         sys.audit("composer_ft.change", name)
         upload = Upload(self._client, name, size)

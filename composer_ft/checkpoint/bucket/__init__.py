@@ -1,0 +1,1 @@
+"""Object stores, through obstore. Nothing here needs torch."""
