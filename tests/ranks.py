@@ -22,7 +22,7 @@ def on_ranks(count, function, timeout=60):
 
         with Job(in_rank, count, None, Path(results, "rendezvous")) as job:
             assert job.wait(timeout) == [0] * count
-        return [torch.load(Path(results, str(rank)), weights_only=False) for rank in range(count)]
+        return [torch.load(Path(results, str(rank)), "cpu", weights_only=False) for rank in range(count)]
 
 
 def exit_codes(count, function):

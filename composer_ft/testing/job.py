@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from composer.utils import get_composer_env_dict
+from composer.utils import collect_env
 
 from composer_ft.data.shared_memory import remove_stale_segments
 
@@ -30,8 +30,9 @@ class Job:
         self.group = 0
 
     def __enter__(self) -> "Job":
-        # These are slow the first time in a process, so do them before the fork.
-        get_composer_env_dict()
+        # These are slow the first time in a process, so do them before the fork. Nothing here may start CUDA.
+        collect_env.get_cpu_model()
+        collect_env.get_composer_commit_hash()
         importlib.import_module("composer.algorithms")
         gc.freeze()  # Or the child's first collection would copy every page.
         try:

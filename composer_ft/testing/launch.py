@@ -61,8 +61,9 @@ def _listed(codes: list[int | None]) -> str:
 
 def _read(notes: Path, has_ended: bool) -> Launch:
     lines = (notes / "journal").read_text().splitlines() if (notes / "journal").exists() else []
-    # The child has just written this file, and the script may return any object.
-    return Launch(list(map(json.loads, lines)), torch.load(notes / "ending", weights_only=False) if has_ended else None)
+    # The child has just written this file, and the script may return any object. CUDA would not survive the next fork.
+    ending = torch.load(notes / "ending", map_location="cpu", weights_only=False) if has_ended else None
+    return Launch(list(map(json.loads, lines)), ending)
 
 
 def _in_child(script: Script, folder: Path, notes: Path, kill: Kill | None) -> None:
