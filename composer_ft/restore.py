@@ -35,6 +35,7 @@ class Restore:
         self._thaws = "algorithms" in decision.changed
         """A ``Freeze`` may be gone, so what all have frozen is thawed, and those that are left decide anew."""
         self._hooks: list[tuple[object, object]] = []
+        self._copied = payload.copier(state, snapshot)
         self._progress: Progress | None = None
 
     @property
@@ -64,7 +65,7 @@ class Restore:
         algorithms = [each for each in state.algorithms if not (self._thaws and isinstance(each, Freeze))]
         self._hooks = hooks.pair(algorithms, snapshot.saved("algorithms"), self._trains_on)
         self._hooks += hooks.pair(callbacks, snapshot.saved("callbacks"), self._trains_on)
-        hooks.restore(self._hooks)
+        hooks.restore(self._hooks, self._copied)
 
     def undo_fit_start(self) -> None:
         state, progress = self._state, self._progress
@@ -73,9 +74,8 @@ class Restore:
         self._restore_frozen()
         rates.apply_settings(state.optimizers[0], rates.settings_of(progress.groups))
         state.timestamp, state.max_duration = progress.timestamp, progress.max_duration
-        hooks.restore(
-            (pair for pair in self._hooks if not isinstance(pair[0], LoggerDestination)), only_if_changed=True
-        )
+        others = (pair for pair in self._hooks if not isinstance(pair[0], LoggerDestination))
+        hooks.restore(others, self._copied, only_if_changed=True)
 
     def finish(self, data: DataPosition) -> None:
         state, snapshot, changed = self._state, self._snapshot, self._decision.changed
@@ -115,5 +115,6 @@ def restore_for_inference(state: State, logger: Logger, snapshot: Snapshot, sour
             optimizer.restore_groups(state, saved)
             optimizer.restore_state(state, saved)
     callbacks = [callback for callback in untracked_callbacks(state) if not isinstance(callback, LoggerDestination)]
-    hooks.restore(hooks.pair(state.algorithms, snapshot.saved("algorithms")))
-    hooks.restore(hooks.pair(callbacks, snapshot.saved("callbacks")))
+    copied = payload.copier(state, snapshot)
+    hooks.restore(hooks.pair(state.algorithms, snapshot.saved("algorithms")), copied)
+    hooks.restore(hooks.pair(callbacks, snapshot.saved("callbacks")), copied)

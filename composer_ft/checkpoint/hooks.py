@@ -5,7 +5,7 @@ Composer keys these by class name, so two of one class collide. Here each is tol
 
 import copy
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from composer.callbacks import EarlyStopper
@@ -46,14 +46,17 @@ def pair(objects: Iterable[Any], saved: Saved, warn_if_new: bool = False) -> lis
     return pairs
 
 
-def restore(pairs: Iterable[tuple[Any, Any]], only_if_changed: bool = False) -> None:
+def restore(
+    pairs: Iterable[tuple[Any, Any]], copied: Callable[[Any], Any] = copy.deepcopy, only_if_changed: bool = False
+) -> None:
     for each, state in pairs:
         if only_if_changed and first_difference(_state_of(each), state) is None:
             continue
         # A copy, as some keep or edit what they are given, and the state may be needed again.
-        each.load_state_dict(copy.deepcopy(state))
+        own = copied(state)
+        each.load_state_dict(own)
         if isinstance(each, EarlyStopper):
-            each.best, each.best_occurred = state.get("best"), state.get("best_occurred")
+            each.best, each.best_occurred = own.get("best"), own.get("best_occurred")
 
 
 def _state_of(each: Any) -> Any:

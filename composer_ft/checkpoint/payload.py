@@ -1,7 +1,7 @@
 """Capture a trainer's state, and put it back."""
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,7 +126,41 @@ def capture(state: State, callbacks: list[Callback], data: dict[str, Any]) -> Sn
             name: getattr(state, name) for name in ("train_metric_values", "eval_metric_values", "total_loss_dict")
         },
     }
-    return Snapshot({"state": values, "rng": [randomness.global_state()]}, {**resume, "ranks": [of_this_rank]})
+    content = {"state": values, "rng": [randomness.global_state()]}
+    loose = _loose_tensors(Snapshot(content, resume)) if state.device.name != "cpu" else {}
+    of_this_rank["on_the_device"] = [path for path, tensor in loose.items() if not tensor.is_cpu]
+    return Snapshot(content, {**resume, "ranks": [of_this_rank]})
+
+
+def _loose_tensors(snapshot: Snapshot) -> dict[tree.Path, torch.Tensor]:
+    """Those that no module or optimizer takes back to its device when it loads them."""
+    parts = {kind: snapshot.saved(kind) for kind in ("callbacks", "algorithms")}
+    return _plain_tensors(parts | {key: snapshot.resume.get(key) for key in ("loss", "values")})
+
+
+def _plain_tensors(value: Any) -> dict[tree.Path, torch.Tensor]:
+    leaves: dict[tree.Path, Any] = {}
+    tree.mapped(value, leaves.setdefault)
+    return {path: leaf for path, leaf in leaves.items() if type(leaf) is torch.Tensor}
+
+
+def copier(state: State, snapshot: Snapshot) -> Callable[[Any], Any]:
+    """Copies parts of ``snapshot``. It is read onto the host, so this returns to the device what came from there."""
+    saved = snapshot.of_this_rank or next(iter(snapshot.resume.get("ranks", ())), {})
+    paths = set(saved.get("on_the_device", ()))
+    if not paths or state.device.name == "cpu":
+        return copy.deepcopy
+    strays = {id(tensor) for path, tensor in _loose_tensors(snapshot).items() if path in paths and tensor.is_cpu}
+
+    def copied(value: Any) -> Any:
+        tensors = (each for each in _plain_tensors(value).values() if id(each) in strays)
+        moved = {
+            id(each): state.device.tensor_to_device(each.detach()).requires_grad_(each.requires_grad)
+            for each in tensors
+        }
+        return copy.deepcopy(value, moved)
+
+    return copied
 
 
 def complete(snapshot: Snapshot, ledger: Ledger, team: Team) -> Snapshot:
@@ -217,8 +251,9 @@ def restore_loop_state(state: State, snapshot: Snapshot) -> None:
     if not resume:
         return
 
-    state.previous_timestamp, state.loss = resume["previous_timestamp"], resume["loss"]
-    for name, values in resume["values"].items():
+    copied = copier(state, snapshot)
+    state.previous_timestamp, state.loss = resume["previous_timestamp"], copied(resume["loss"])
+    for name, values in copied(resume["values"]).items():
         setattr(state, name, dict(values))
     if state.is_model_ddp:
         state.model.require_forward_param_sync = resume.get("syncs_buffers", True)
