@@ -19,6 +19,18 @@ _CACHE = tempfile.TemporaryDirectory(prefix="composer_ft-tests-")
 os.environ["HF_DATASETS_CACHE"] = _CACHE.name
 
 
+def pytest_configure(config):
+    """Composer takes a GPU if it sees one, and a process that has used CUDA cannot fork another that does."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    # Unlike is_available(), this asks NVML and leaves CUDA alone.
+    if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+        pytest.skip("needs a GPU and -m gpu")
+
+
 @pytest.fixture(autouse=True)
 def signal_handlers():
     """A trainer that a test leaves open must not decide what Ctrl-C does to the test run."""

@@ -1,0 +1,257 @@
+"""Resumes on a GPU: ``pytest -m gpu tests/test_gpu.py``. Only forks touch CUDA, and each takes seconds to start it."""
+
+import os
+import signal
+from functools import partial
+from itertools import pairwise
+from unittest import mock
+
+import composer
+import pytest
+import torch
+from composer.algorithms import EMA, GradientClipping
+from composer.core import Callback
+from composer.devices import DeviceGPU
+from composer.optim import DecoupledAdamW, LinearScheduler
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+from composer_ft import ResumeWarning
+from composer_ft.data import ResumableLoader
+from composer_ft.schedulers import over_fit
+from composer_ft.testing import Kill, KillTest
+from tests import parts
+from tests.curriculum.files import YAMLS, as_script
+from tests.ranks import on_ranks
+from tests.test_exceptions import Fails
+
+pytestmark = pytest.mark.gpu
+
+TIMEOUT = 90
+FUSED_ADAMW = partial(torch.optim.AdamW, fused=True)
+STRATEGIES = {
+    "ddp": dict,
+    "fsdp1": lambda: {"parallelism_config": {"fsdp": {}}, "precision": "amp_bf16"},
+    "fsdp2": parts.fsdp2,
+}
+
+
+def on_gpu(folder, *callbacks, **options):
+    return parts.trainer(folder, *callbacks, **{"device": "gpu", "precision": "fp32", "lr": 0.01, **options})
+
+
+def data(first=0, **options):
+    return ResumableLoader(parts.Numbered(40, first, augment=True), 8, shuffle=True, **options)
+
+
+def check(script, scratch, *kills, ranks=1):
+    return KillTest(script, scratch, timeout=TIMEOUT, ranks=ranks).check(*kills)
+
+
+def in_a_fork(function):
+    return on_ranks(1, function, TIMEOUT)[0]
+
+
+class Notes(Callback):
+    """What ``read`` gives after each step, over all launches."""
+
+    def __init__(self, read):
+        self.read, self.values = read, []
+
+    def state_dict(self):
+        return {"values": self.values}
+
+    def load_state_dict(self, state):
+        self.values = state["values"]
+
+    def batch_end(self, state, logger):
+        self.values.append(self.read(state))
+
+
+def two_fits(folder, probe, **options):
+    trainer = on_gpu(folder, probe, net=parts.model(hidden=64, norm=nn.BatchNorm1d), **options)
+    trainer.fit(train_dataloader=data(), duration="1ep", schedulers=over_fit(LinearScheduler()))
+    drawn = torch.rand(3, device="cuda")
+    trainer.fit(train_dataloader=data(100, num_workers=2, pin_memory=True), duration="6ba")
+    return drawn, trainer.state.loss.detach(), trainer.state.train_metric_values
+
+
+@pytest.mark.parametrize(
+    ("precision", "optimizer"), [("fp32", torch.optim.AdamW), ("amp_bf16", DecoupledAdamW), ("amp_bf16", FUSED_ADAMW)]
+)
+def test_dropout_on_the_device_resumes_exactly(tmp_path, precision, optimizer):
+    script = partial(two_fits, precision=precision, optimizer=optimizer)
+    check(script, tmp_path, Kill("after_backward", 4), Kill("batch_end", 7))
+
+
+def test_a_resume_without_the_cuda_stream_would_be_noticed(tmp_path):
+    def script(folder, probe):
+        with mock.patch("torch.cuda.set_rng_state"):
+            two_fits(folder, probe)
+
+    with pytest.raises(AssertionError, match="The weights differ"):
+        check(script, tmp_path, Kill("after_backward", 4))
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, FUSED_ADAMW])
+def test_a_loss_scale_that_falls_and_grows(tmp_path, optimizer):
+    def script(folder, probe):
+        scales = Notes(lambda state: state.scaler.get_scale())
+        clipping = GradientClipping("norm", 1.0)
+        trainer = on_gpu(folder, probe, scales, precision="amp_fp16", optimizer=optimizer, algorithms=clipping)
+        trainer.state.scaler = torch.amp.GradScaler(init_scale=2.0**20, growth_interval=3)
+        trainer.fit(train_dataloader=data(), duration="3ep")
+        trainer.fit(duration="2ep")
+        return scales.values
+
+    scales = check(script, tmp_path, Kill("batch_end", 3), Kill("after_forward", 17, signal.SIGTERM)).returned
+    assert {after / before for before, after in pairwise(scales)} == {0.5, 1, 2}
+
+
+def test_sigterm_within_a_step_and_within_an_evaluation_of_averaged_weights(tmp_path):
+    def script(folder, probe):
+        ema = EMA("2ba", update_interval="1ba")
+        trainer = on_gpu(folder, probe, algorithms=ema, eval_dataloader=parts.loader(12), eval_interval="3ba")
+        trainer.fit(train_dataloader=data(), duration="4ba", device_train_microbatch_size=4)
+        trainer.fit(duration="5ba")
+        return ema.state_dict()["ema_model"], trainer.state.eval_metric_values
+
+    moments = ("after_forward", 3), ("eval_batch_end", 2), ("after_backward", 5)
+    check(script, tmp_path, *(Kill(*moment, signal.SIGTERM) for moment in moments))
+
+
+def test_a_callbacks_tensors_come_back_where_they_were(tmp_path):
+    class Sums(Callback):
+        on_the_device = on_the_host = 0
+
+        def state_dict(self):
+            return {"sums": [self.on_the_device, self.on_the_host]}
+
+        def load_state_dict(self, state):
+            self.on_the_device, self.on_the_host = state["sums"]
+
+        def batch_end(self, state, logger):
+            self.on_the_device += state.outputs.detach().sum(0)
+            self.on_the_host += state.outputs.detach().sum(0).cpu()
+
+    def script(folder, probe):
+        sums = Sums()
+        trainer = on_gpu(folder, probe, sums)
+        trainer.fit(train_dataloader=data(), duration="3ba")
+        trainer.fit(duration="3ba")
+        return sums.state_dict(), trainer.state.loss.device.type
+
+    check(script, tmp_path, Kill("batch_end", 3), Kill("exit"))
+
+
+@pytest.mark.parametrize(("precision", "optimizer"), [("amp_bf16", FUSED_ADAMW), ("amp_fp16", torch.optim.AdamW)])
+def test_an_error_saves_the_last_completed_step(tmp_path, precision, optimizer):
+    def train(folder, fails):
+        options = {"precision": precision, "optimizer": optimizer, "algorithms": EMA("2ba", update_interval="1ba")}
+        log, net = parts.Log(), parts.model(norm=nn.BatchNorm1d)
+        trainer = on_gpu(folder, fails, log, net=net, save_interval="100ba", save_on_exception=True, **options)
+        try:
+            trainer.fit(train_dataloader=data(), duration="2ep")
+        except parts.Crash as error:
+            return error.__notes__[-1]
+        return (parts.weights(trainer), trainer.state.scaler.state_dict(), torch.cuda.get_rng_state()), log.steps
+
+    reference, _ = in_a_fork(lambda: train(tmp_path / "reference", Fails()))
+    assert "saved batch 7" in in_a_fork(lambda: train(tmp_path / "run", Fails("after_backward", batch=7)))
+    parts.assert_same(in_a_fork(lambda: train(tmp_path / "run", Fails())), (reference, [7, 8, 9]))
+
+
+def test_an_auto_microbatch_size_is_not_searched_again(tmp_path):
+    def needs_too_much(module, inputs, outputs):
+        """After the dropout, so that each failed try draws random numbers."""
+        if len(outputs) > 2:
+            torch.empty(2 * torch.cuda.mem_get_info()[1], dtype=torch.uint8, device="cuda")
+
+    def script(folder, probe):
+        net, sizes = parts.model(), Notes(lambda state: state.device_train_microbatch_size)
+        net.module.register_forward_hook(needs_too_much)
+        trainer = on_gpu(folder, probe, sizes, net=net)
+        for first in (0, 100):
+            trainer.fit(train_dataloader=data(first), duration="4ba", device_train_microbatch_size="auto")
+        return sizes.values
+
+    assert check(script, tmp_path, Kill("batch_end", 3), Kill("batch_end", 3, signal.SIGTERM)).returned == [2] * 8
+
+
+class SharedGPU(DeviceGPU):
+    """NCCL refuses two ranks on one card."""
+
+    dist_backend = "gloo"
+
+
+@pytest.mark.parametrize(
+    ("strategy", "ranks"), [("fsdp1", 1), ("fsdp2", 1), ("ddp", 2), ("fsdp1", 2), ("fsdp2", 2)], ids=str
+)
+def test_one_rank_over_nccl_and_two_over_gloo(tmp_path, strategy, ranks):
+    def script(folder, probe):
+        options = {"device": "gpu" if ranks == 1 else SharedGPU(0), **STRATEGIES[strategy]()}
+        trainer = on_gpu(folder, probe, net=parts.model(hidden=41), eval_dataloader=data(700), **options)
+        trainer.fit(train_dataloader=data(), duration="1ep")
+        trainer.fit(train_dataloader=data(100), duration="4ba")
+        wrapper = {"ddp": nn.parallel.DistributedDataParallel, "fsdp1": FullyShardedDataParallel, "fsdp2": FSDPModule}
+        assert any(isinstance(module, wrapper[strategy]) for module in trainer.state.model.modules())
+        assert torch.distributed.get_backend() == ("nccl" if ranks == 1 else "gloo")
+        return trainer.state.eval_metric_values
+
+    check(
+        script,
+        tmp_path,
+        Kill("write", 2 if strategy == "ddp" else 6),
+        Kill("batch_end", 4, signal.SIGTERM),
+        ranks=ranks,
+    )
+
+
+def test_the_digits_curriculum(tmp_path):
+    short = "stages.0.duration=2ep", "stages.1.duration=40ba", "stages.2.duration=3ep", "save_interval=25ba"
+    train = as_script(YAMLS / "digits.yaml", *short, f"cache_dir={tmp_path / 'cache'}")
+
+    def script(folder, probe):
+        train(folder, probe)
+        return probe.state.device.name, probe.state.precision.value, probe.state.eval_metric_values
+
+    kills = Kill("batch_end", 60), Kill("after_forward", 70, signal.SIGTERM)
+    device, precision, scores = check(script, tmp_path, *kills).returned
+    assert (device, precision) == ("gpu", "amp_fp16")
+    assert scores["MulticlassAccuracy"] > 0.7
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp1", "fsdp2"], ids=["unsharded", "fsdp1", "fsdp2"])
+def test_a_machine_without_a_gpu_reads_the_checkpoint_and_goes_on(folder, strategy):
+    def first():
+        trainer = on_gpu(folder, **{"precision": "amp_fp16", **STRATEGIES[strategy]()})
+        trainer.fit(train_dataloader=data(), duration="6ba")
+        with pytest.raises(parts.Crash):
+            trainer.state.callbacks.append(parts.Log(crash_at=3))
+            trainer.fit(duration="5ba")
+        trainer.close()
+        reader = on_gpu(folder)
+        reader.load_latest()
+        return parts.weights(reader)
+
+    def second():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        if strategy == "ddp":
+            path = str(folder / "latest-rank0.pt")
+            parts.assert_same(
+                parts.weights(composer.Trainer(model=parts.model(1), load_path=path, load_weights_only=True)), saved
+            )
+        reader = parts.trainer(folder, net=parts.model(1))
+        reader.load_latest()
+        parts.assert_same(parts.weights(reader), saved)
+        reader.close()
+        log = parts.Log()
+        trainer = parts.trainer(folder, log, lr=0.01)
+        with pytest.warns(ResumeWarning, match="device"):
+            trainer.fit(train_dataloader=data(), duration="6ba")
+            trainer.fit(duration="5ba")
+        assert not torch.cuda.is_available()
+        return log.steps
+
+    saved = in_a_fork(first)
+    assert in_a_fork(second) == [8, 9, 10]
