@@ -40,7 +40,8 @@ generate_run_name = composer_trainer._generate_run_name
 ShardedTensor = sharded_tensor.ShardedTensor
 _Hook = Callable[[composer.Trainer, Event], None]
 
-# Composer scans the package metadata for this constant at every save.
+# Composer scans the package metadata and the processors for these constants at every save.
+collect_env.get_cpu_count = functools.cache(collect_env.get_cpu_count)
 collect_env.get_composer_commit_hash = functools.cache(collect_env.get_composer_commit_hash)
 
 
@@ -123,17 +124,43 @@ class _StandIn:
 
 
 @contextlib.contextmanager
-def around_events(trainer: composer.Trainer, before: _Hook, after: _Hook) -> Iterator[None]:
-    """Run ``before`` and ``after`` around all hooks of each event."""
+def around_events(trainer: composer.Trainer, before: _Hook, after: _Hook, events: Collection[Event]) -> Iterator[None]:
+    """Run ``before`` ahead of all hooks of each event, and ``after`` behind those of ``events``."""
     run_event = trainer.engine.run_event
+    followed = set(map(id, events))  # Events compare and hash in Python, which shows in a step of 3 ms.
 
     def run(event: Event | str) -> Any:
-        before(trainer, Event(event))
+        event = event if type(event) is Event else Event(event)
+        before(trainer, event)
         traces = run_event(event)
-        after(trainer, Event(event))
+        if id(event) in followed:
+            after(trainer, event)
         return traces
 
     with mock.patch.object(trainer.engine, "run_event", run):
+        yield
+
+
+@contextlib.contextmanager
+def without_idle_work(trainer: composer.Trainer, own_kinds: Collection[type]) -> Iterator[None]:
+    """Win back what our hooks add to a step.
+
+    The engine sorts the algorithms at each event though there are none, and calls callbacks that do nothing at it.
+    Those of exactly ``own_kinds`` are called only at the events that their class has a method for.
+    """
+    engine, state = trainer.engine, trainer.state
+    run_algorithms, run_callbacks = engine._run_algorithms, engine._run_callbacks
+    idle_at = {id(event): {kind for kind in own_kinds if event.value not in vars(kind)} for event in Event}
+
+    def algorithms(event: Event) -> Any:
+        return run_algorithms(event) if state.algorithms else OrderedDict()
+
+    def callbacks(event: Event, given: Any = None) -> None:
+        idle = idle_at.get(id(event), ())
+        if busy := [each for each in (state.callbacks if given is None else given) if type(each) not in idle]:
+            run_callbacks(event, busy)
+
+    with mock.patch.multiple(engine, _run_algorithms=algorithms, _run_callbacks=callbacks):
         yield
 
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from composer_ft import _composer, parallel
 from composer_ft.bookkeeper import Bookkeeper, Progress
+from composer_ft.callbacks import FitTracker, Preemption
 from composer_ft.changes import Setup
 from composer_ft.checkpoint import payload
 from composer_ft.checkpoint.folder import RunFolder
@@ -26,6 +27,7 @@ from composer_ft.saver import Saver
 from composer_ft.tenure import Tenure
 
 _RESTORING = "Restoring the checkpoint"
+_FOLLOWED = (Event.FIT_START, Event.BEFORE_TRAIN_BATCH, Event.AFTER_TRAIN_BATCH, *Saver.FOLLOWED)
 
 
 class Run:
@@ -191,7 +193,8 @@ class Run:
             _composer.expect_no_batch(state)
         try:
             with (
-                _composer.around_events(trainer, self._before_event, self._after_event),
+                _composer.around_events(trainer, self._before_event, self._after_event, _FOLLOWED),
+                _composer.without_idle_work(trainer, (FitTracker, Preemption)),
                 _composer.weightless_batches(trainer, lambda: self.data.cursor.is_filler),
             ):
                 train()
@@ -226,12 +229,12 @@ class Run:
     def _after_event(self, trainer: composer.Trainer, event: Event) -> None:
         if event is Event.FIT_START:
             self._after_fit_start(trainer)
-            return
-        if event in (Event.BEFORE_TRAIN_BATCH, Event.AFTER_TRAIN_BATCH):
-            self._is_within_a_step = event is Event.BEFORE_TRAIN_BATCH
-        if event is Event.BEFORE_TRAIN_BATCH:
+        elif event is Event.BEFORE_TRAIN_BATCH:
+            self._is_within_a_step = True
             self._gradients.follow(trainer.state)
-        if self.saver is not None:
+        elif event is Event.AFTER_TRAIN_BATCH:
+            self._is_within_a_step = False
+        elif self.saver is not None:
             self.saver.after_event(event, trainer.state)
 
     def _after_fit_start(self, trainer: composer.Trainer) -> None:

@@ -25,6 +25,12 @@ _OPTIMIZER_STATE = [("optimizers",), ("resume", "wrapped")]
 
 
 class Saver:
+    FOLLOWED = (
+        *(Event.BATCH_START, Event.BATCH_END, Event.EVAL_BATCH_END, Event.EVAL_END, Event.EVAL_AFTER_ALL),
+        *policy.SAFE_EVENTS,
+    )
+    """The events for ``after_event``."""
+
     def __init__(
         self,
         tenure: Tenure,
@@ -85,14 +91,15 @@ class Saver:
             self._has_stepped = True
         elif event is Event.BATCH_END:
             self._attempt.count_step(int(state.timestamp.batch))
-        elif event is Event.EVAL_BATCH_END and self._can_leave_evaluation:
-            self._leave_evaluation_if_asked(state)
+        elif event is Event.EVAL_BATCH_END:
+            if self._can_leave_evaluation:
+                self._leave_evaluation_if_asked(state)
         elif event is Event.EVAL_END:
             self._when.owed |= self._scores.note(state)
         elif event is Event.EVAL_AFTER_ALL:
             self._can_leave_evaluation = False
             self._rollback = self._rollback if self.on_exception else None
-        elif event in policy.SAFE_EVENTS:
+        else:
             self._at_safe_point(event, state)
 
     def before_evaluation(self, state: State, pending: dict[str, Any]) -> None:
@@ -193,7 +200,7 @@ class Saver:
             if self._requests.settles:
                 self.settle()
         when.owed |= is_due
-        if not policy.can_save(state):
+        if not (when.owed or self.on_exception) or not policy.can_save(state):
             return
         if when.owed:
             self.save(state, self._keeper.now(state), wait=self._requests.reason is not None)

@@ -8,6 +8,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from composer_ft.preemption.signals import STOP_SIGNALS
+from tests.mount import mount  # noqa: F401
+from tests.s3 import bucket, s3_server  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -41,6 +43,11 @@ def signal_handlers():
     yield
     for number, handler in before.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture
+def full_sweep():
+    return bool(os.environ.get("FULL_SWEEP"))
 
 
 @pytest.fixture

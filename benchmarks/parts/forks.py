@@ -13,6 +13,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
@@ -62,10 +63,23 @@ def forked(function: Callable[[], object], output: Path) -> Iterator[BaseProcess
 
 def in_fork(function: Callable[..., T], *arguments: Any) -> T:
     """What ``function(*arguments)`` returns in a process of its own."""
-    with tempfile.TemporaryDirectory() as scratch:
-        result, output = Path(scratch, "result"), Path(scratch, "output")
-        with forked(lambda: result.write_bytes(pickle.dumps(function(*arguments))), output) as process:
+    return in_forks(lambda: function(*arguments))[0]
+
+
+def in_forks(*functions: Callable[[], T]) -> list[T]:
+    """What each returns in a process of its own. They run at the same time."""
+    with contextlib.ExitStack() as stack:
+        trials = []
+        for function in functions:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            keep = partial(_keep_result, function, scratch / "result")
+            trials.append((stack.enter_context(forked(keep, scratch / "output")), scratch))
+        for process, scratch in trials:
             process.join(PATIENCE)
-        if not result.exists():
-            raise TrialFailed(process.exitcode, output)
-        return pickle.loads(result.read_bytes())
+            if not (scratch / "result").exists():
+                raise TrialFailed(process.exitcode, scratch / "output")
+        return [pickle.loads((scratch / "result").read_bytes()) for _, scratch in trials]
+
+
+def _keep_result(function: Callable[[], object], path: Path) -> None:
+    path.write_bytes(pickle.dumps(function()))

@@ -1,30 +1,33 @@
 """Keep an optimizer's state still while it is being copied."""
 
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from composer_ft import _composer
-from composer_ft.checkpoint.sharded import local_part
 
 
-def movable_later(optimizer: Optimizer, model: torch.nn.Module) -> dict[int, torch.Tensor]:
+def movable_later(optimizer: Optimizer, weights: dict[str, Any]) -> dict[int, torch.Tensor]:
     """The optimizer's tensors by their storage's address, without those that are the model's memory too."""
-    states = (state for state in optimizer.state.values() if isinstance(state, dict))
-    tensors = (each for state in states for each in state.values() if isinstance(each, torch.Tensor) and each.ndim)
-    found = {_address(each): each for each in tensors if each.layout == torch.strided}
-    for parameter in model.parameters() if found else ():
-        for each in (parameter, parameter.grad):
-            if each is not None and each.layout == torch.strided and not torch.nn.parameter.is_lazy(each):
-                found.pop(_address(each), None)
+    found = _by_address(
+        each for state in optimizer.state.values() if isinstance(state, dict) for each in state.values()
+    )
+    for address in _by_address(weights.values()) if found else ():
+        found.pop(address, None)
     return found
 
 
-def _address(tensor: torch.Tensor) -> int:
-    return int(local_part(tensor).untyped_storage().data_ptr())
+def _by_address(values: Iterable[Any]) -> dict[int, torch.Tensor]:
+    """Without single numbers, which take longer to watch than to copy."""
+    found = {}
+    for each in values:
+        if type(each) in (torch.Tensor, DTensor) and each.ndim and each.layout == torch.strided:
+            found[(each if type(each) is torch.Tensor else each.to_local()).untyped_storage().data_ptr()] = each
+    return found
 
 
 class Fence:

@@ -2,17 +2,20 @@
 
 import contextlib
 import errno
+import functools
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 _UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 _REFUSED = (*_UNSUPPORTED, errno.EXDEV, errno.EIO, errno.EACCES, errno.EMLINK)
 """What mounts of buckets answer to a link or a rename. If the fault is real, the plain write that follows shows it."""
-_WRITE_BACK_EVERY = 16 << 20
+_WRITE_BACK_EVERY = 4 << 20
 SCHEMES = ("s3", "gs", "az")
 PARTIAL = ".partial"
 """The suffix of a file that is about to get its real name."""
@@ -98,7 +101,8 @@ class LocalFiles:
         path.parent.mkdir(parents=True, exist_ok=True)
         # Without a buffer, which a loader's worker that is forked meanwhile could write a second time.
         with path.open("xb", buffering=0) as file:
-            yield _EagerWriter(file.fileno())
+            with contextlib.closing(_EagerWriter(file.fileno())) as writer:
+                yield writer
             os.fsync(file.fileno())
         for entry in (path, *new_folders):
             _sync_folder(entry.parent)
@@ -186,17 +190,40 @@ class _EagerWriter:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._written = self._sent = 0
+        self._syncer: ThreadPoolExecutor | None = None
+        self._sync: Future[None] | None = None
 
     def write(self, chunk: Any, /) -> int:
         left = whole = memoryview(chunk)
         while left:
             left = left[os.write(self._descriptor, left) :]
         self._written += len(whole)
-        if self._written - self._sent >= _WRITE_BACK_EVERY and hasattr(os, "posix_fadvise"):
-            with contextlib.suppress(OSError):  # Only a hint.
-                os.posix_fadvise(self._descriptor, self._sent, self._written - self._sent, os.POSIX_FADV_DONTNEED)
-            self._sent = self._written
+        if self._written - self._sent >= _WRITE_BACK_EVERY and self._can_sync_early:
+            self._sync_meanwhile()
         return len(whole)
+
+    def close(self) -> None:
+        if self._syncer is not None and self._sync is not None:
+            self._syncer.shutdown()
+            self._sync.result()  # The system reports a failed write to one sync only.
+
+    @functools.cached_property
+    def _can_sync_early(self) -> bool:
+        """To a mounted bucket, a sync means that the file is complete."""
+        return sys.platform == "linux" and not _is_fuse(self._descriptor)
+
+    def _sync_meanwhile(self) -> None:
+        if self._sync is not None:
+            if not self._sync.done():
+                return
+            self._sync.result()
+        self._syncer = self._syncer or ThreadPoolExecutor(1)
+        self._sent, self._sync = self._written, self._syncer.submit(self._sync_and_forget, self._written)
+
+    def _sync_and_forget(self, size: int) -> None:
+        os.fdatasync(self._descriptor)
+        with contextlib.suppress(OSError):  # The cache is better spent on the training data.
+            os.posix_fadvise(self._descriptor, 0, size, os.POSIX_FADV_DONTNEED)
 
 
 def _link(partial: Path, path: Path) -> bool:

@@ -28,7 +28,7 @@ def bare_model(state: State) -> torch.nn.Module:
 
 def saved_name(name: str) -> str:
     """A tensor's name without the wrappers of compiling, activation checkpointing and FSDP1."""
-    return _WRAPPERS.sub("", name)
+    return _WRAPPERS.sub("", name) if "_mod" in name else name
 
 
 def parameter_names(state: State) -> list[str]:
@@ -46,8 +46,8 @@ def named_parameters(state: State) -> dict[str, torch.Tensor]:
     return named | {f"{_OUTSIDE}.{number}": parameter for number, parameter in enumerate(outside)}
 
 
-def outside_the_model(state: State) -> dict[str, torch.Tensor]:
-    return {name: value for name, value in named_parameters(state).items() if name.startswith(_OUTSIDE)}
+def outside_the_model(parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: value for name, value in parameters.items() if name.startswith(_OUTSIDE)}
 
 
 def optimized(state: State) -> Iterator[torch.Tensor]:
@@ -58,20 +58,20 @@ def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-def capture(state: State) -> dict[str, Any]:
-    optimizer = state.optimizers[0]
+def capture(state: State, parameters: dict[str, torch.Tensor] | None = None) -> dict[str, Any]:
+    optimizer, parameters = state.optimizers[0], parameters or named_parameters(state)
     if not parallel.is_fsdp1(state):
-        return {type(optimizer).__qualname__: _capture(state, optimizer)}
+        return {type(optimizer).__qualname__: _capture(parameters, optimizer)}
     # FSDP1 cuts tensors anywhere, and only torch can put their state into shape. Without state it would take a step.
     has_state = ranks.highest(state, bool(optimizer.state))
-    saved = get_optimizer_state_dict(state.model, optimizer) if has_state else _capture(state, optimizer)
+    saved = get_optimizer_state_dict(state.model, optimizer) if has_state else _capture(parameters, optimizer)
     return {type(optimizer).__qualname__: saved}
 
 
-def capture_wrapped(state: State) -> dict[str, Any]:
+def capture_wrapped(state: State, parameters: dict[str, torch.Tensor]) -> dict[str, Any]:
     """What a wrapper such as SAM's leaves out of its ``state_dict``: the real optimizer, and its own count of steps."""
     members = vars(state.optimizers[0])
-    inner = {name: _capture(state, value) for name, value in members.items() if isinstance(value, Optimizer)}
+    inner = {name: _capture(parameters, value) for name, value in members.items() if isinstance(value, Optimizer)}
     counts = {name: value for name, value in members.items() if inner and type(value) is int and "step" in name}
     return {"optimizers": inner, "counts": counts}
 
@@ -83,8 +83,8 @@ def restore_wrapped(state: State, saved: dict[str, Any]) -> None:
         _restore_state(state, members[name], inner)
 
 
-def _capture(state: State, optimizer: Optimizer) -> dict[str, Any]:
-    name_of = {id(parameter): name for name, parameter in named_parameters(state).items()}
+def _capture(parameters: dict[str, torch.Tensor], optimizer: Optimizer) -> dict[str, Any]:
+    name_of = {id(parameter): name for name, parameter in parameters.items()}
     # Layer freezing takes parameters out of their groups but leaves their state, on which state_dict() fails.
     in_groups = set(map(id, parameters_of(optimizer)))
     left = [key for key in optimizer.state if isinstance(key, torch.Tensor) and id(key) not in in_groups]

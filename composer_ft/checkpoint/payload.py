@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from composer.core import Callback, State, Time
@@ -23,6 +24,7 @@ from composer_ft.team import Team
 TRACKER = "FitTracker"
 LOAD_WHAT_MATCHES = ", or pass load_strict_model_weights=False to load what matches"
 _CAPTURED_HERE = ("model", "optimizers", "schedulers", "algorithms", "callbacks", "dataset_state")
+_KEYS_THAT_STAY: WeakKeyDictionary[torch.nn.Module, list[str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,16 @@ class Snapshot:
 
 def model_state(state: State) -> dict[str, Any]:
     """Shards stay shards, whatever ``state_dict_type`` says."""
-    return state.get_model_state_dict() if state.fsdp_config is None else get_model_state_dict(state.model)
+    if state.fsdp_config is not None:
+        return get_model_state_dict(state.model)
+    # Composer's way takes several times as long, to rename keys that in most models stay as they are.
+    model = optimizer.bare_model(state)
+    plain = model.state_dict()
+    if list(plain) == _KEYS_THAT_STAY.get(model):
+        return plain
+    renamed = state.get_model_state_dict()
+    _KEYS_THAT_STAY[model] = list(plain) if renamed.keys() == plain.keys() else []
+    return renamed
 
 
 def capture(state: State, callbacks: list[Callback], data: dict[str, Any]) -> Snapshot:
@@ -88,15 +99,15 @@ def capture(state: State, callbacks: list[Callback], data: dict[str, Any]) -> Sn
     finally:
         state.serialized_attributes = attributes
     callback_states, scheduler_states = hooks.capture(callbacks), hooks.capture(state.schedulers)
+    parameters, model = optimizer.named_parameters(state), optimizer.bare_model(state)
     values |= {
         "model": model_state(state),
-        "optimizers": optimizer.capture(state),
+        "optimizers": optimizer.capture(state, parameters),
         "schedulers": dict(scheduler_states),
         "algorithms": hooks.capture(state.algorithms),
         "callbacks": dict(callback_states),
     }
 
-    parameters, model = optimizer.named_parameters(state), optimizer.bare_model(state)
     optimized = set(map(id, optimizer.optimized(state)))
     # Nothing zeroes these, and clipping by the norm counts them.
     stray = {
@@ -111,8 +122,8 @@ def capture(state: State, callbacks: list[Callback], data: dict[str, Any]) -> Sn
     resume = {
         "twin_callbacks": hooks.twins_of(callback_states),
         "twin_schedulers": hooks.twins_of(scheduler_states),
-        "outside_the_model": {name: each.detach() for name, each in optimizer.outside_the_model(state).items()},
-        "wrapped": optimizer.capture_wrapped(state),
+        "outside_the_model": {name: each.detach() for name, each in optimizer.outside_the_model(parameters).items()},
+        "wrapped": optimizer.capture_wrapped(state, parameters),
         "loss": _detached(getattr(state, "loss", None)),
         "frozen": [name for name, each in parameters.items() if not each.requires_grad],
         "in_eval_mode": modules_in_eval_mode(state),
@@ -216,7 +227,7 @@ def restore_model(state: State, logger: Logger, snapshot: Snapshot) -> None:
         parallel.reshard(state)
         set_model_state_dict(state.model, weights, options=StateDictOptions(strict=False))
     saved = snapshot.resume.get("outside_the_model", {})
-    for name, parameter in optimizer.outside_the_model(state).items():
+    for name, parameter in optimizer.outside_the_model(optimizer.named_parameters(state)).items():
         if name in saved and saved[name].shape == parameter.shape:
             parameter.detach().copy_(saved[name])
 

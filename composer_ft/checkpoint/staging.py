@@ -38,7 +38,7 @@ class Arena:
             self._block = memory.block(size + size // 64 + (1 << 16), for_children=False)  # Small state may grow.
         if pinned and self._unpin is None:
             # torch's own pinned memory is rounded up to a power of two, and never given back.
-            address = torch.frombuffer(self._block, dtype=torch.uint8).data_ptr()
+            address = _address_of(self._block)
             torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(address, len(self._block), 0)))
             self._unpin = weakref.finalize(self, _unpin, self._block, address, os.getpid())
             self._unpin.atexit = False
@@ -57,6 +57,10 @@ class Arena:
         return self._streams[device]
 
 
+def _address_of(block: mmap.mmap) -> int:
+    return torch.frombuffer(block, dtype=torch.uint8).data_ptr()
+
+
 def _unpin(block: mmap.mmap, address: int, owner: int) -> None:
     """``block`` is an argument so that it outlives its registration."""
     if os.getpid() == owner:
@@ -65,7 +69,15 @@ def _unpin(block: mmap.mmap, address: int, owner: int) -> None:
 
 class _Copy(NamedTuple):
     source: torch.UntypedStorage
-    target: torch.Tensor
+    block: mmap.mmap
+    address: int
+    """Of the block."""
+    offset: int
+    size: int
+
+    @property
+    def target(self) -> torch.Tensor:
+        return torch.frombuffer(self.block, dtype=torch.uint8, count=self.size, offset=self.offset)
 
     def by_torch(self) -> None:
         source = torch.empty(0, dtype=torch.uint8, device=self.source.device).set_(self.source)
@@ -73,7 +85,7 @@ class _Copy(NamedTuple):
 
     def on_one_core(self) -> None:
         """It frees the interpreter's lock, and leaves torch's threads to the training."""
-        ctypes.memmove(self.target.data_ptr(), self.source.data_ptr(), self.target.numel())
+        ctypes.memmove(self.address + self.offset, self.source.data_ptr(), self.size)
 
 
 class Staged:
@@ -81,21 +93,21 @@ class Staged:
 
     def __init__(self, value: Any, arena: Arena, later: Collection[int]) -> None:
         self._pickle = _Pickler.of(value)
-        self._targets: dict[int, torch.Tensor] = {}
+        self._copies: dict[int, _Copy] = {}
         self._left: deque[_Copy] = deque()
         self._writer_copies, self._trainer_copies = threading.Lock(), threading.Lock()
         self._events: dict[torch.device, torch.cuda.Event] = {}
-        storages = self._pickle.storages
-        sizes = [-(-each.nbytes() // _ALIGNMENT) * _ALIGNMENT for each in storages.values()]
-        on_gpus: dict[torch.device, list[_Copy]] = {e.device: [] for e in storages.values() if e.device.type == "cuda"}
-        block, offset = arena.reserve(sum(sizes), pinned=bool(on_gpus)), 0
-        for (key, storage), size in zip(storages.items(), sizes, strict=True):
-            target = torch.frombuffer(block, dtype=torch.uint8, count=storage.nbytes(), offset=offset)
-            copy, kind, self._targets[key] = _Copy(storage, target), storage.device.type, target
-            offset += size
-            if storage.data_ptr() in later and kind in ("cpu", "cuda"):
-                (self._left if kind == "cpu" else on_gpus[storage.device]).append(copy)
-            elif kind == "cpu" and size < _WORTH_SEVERAL_THREADS:
+        found = [(key, each, each.device, each.nbytes()) for key, each in self._pickle.storages.items()]
+        on_gpus: dict[torch.device, list[_Copy]] = {device: [] for _, _, device, _ in found if device.type == "cuda"}
+        block, offset = arena.reserve(sum(size + _ALIGNMENT for *_, size in found), pinned=bool(on_gpus)), 0
+        address, has_threads = _address_of(block), torch.get_num_threads() > 1
+        for key, storage, device, size in found:
+            copy = self._copies[key] = _Copy(storage, block, address, offset, size)
+            offset += size + -size % _ALIGNMENT
+            is_on_the_host = device.type == "cpu"
+            if storage.data_ptr() in later and (is_on_the_host or device in on_gpus):
+                (self._left if is_on_the_host else on_gpus[device]).append(copy)
+            elif is_on_the_host and not (has_threads and size >= _WORTH_SEVERAL_THREADS):
                 copy.on_one_core()
             else:
                 copy.by_torch()
@@ -119,8 +131,10 @@ class Staged:
         self._share_the_copying(self._writer_copies, self._trainer_copies)
         for event in self._events.values():
             event.synchronize()
+        targets = {key: copy.target for key, copy in self._copies.items()}
+        self._copies.clear()
         self._pickle.storages.clear()
-        return _Unpickler(self._pickle, self._targets).load()
+        return _Unpickler(self._pickle, targets).load()
 
     def _share_the_copying(self, own: threading.Lock, other: threading.Lock) -> None:
         with own, contextlib.suppress(IndexError):
@@ -130,13 +144,8 @@ class Staged:
             pass
 
 
-class _View(NamedTuple):
-    storage: int
-    dtype: torch.dtype
-    offset: int
-    shape: torch.Size
-    stride: tuple[int, ...]
-    requires_grad: bool
+_View = tuple[int, torch.dtype, Any, torch.Size, tuple[int, ...], bool]
+"""A tensor's storage, type, offset, shape, strides and ``requires_grad``."""
 
 
 def _view_number(number: int) -> torch.Tensor:
@@ -165,11 +174,13 @@ class _Pickler(pickle.Pickler):
         if value.is_quantized or value.is_nested or value.is_conj() or value.is_neg():
             return NotImplemented
         storage = value.untyped_storage()
-        key = id(self.storages.setdefault(id(storage), storage))
+        self.storages[id(storage)] = storage
         self.views.append(
-            _View(key, value.dtype, int(value.storage_offset()), value.shape, value.stride(), value.requires_grad)
+            (id(storage), value.dtype, value.storage_offset(), value.shape, value.stride(), value.requires_grad)
         )
-        return _view_number, (len(self.views) - 1,), (vars(value) or None), None, None, _set_attributes
+        if attributes := vars(value):
+            return _view_number, (len(self.views) - 1,), attributes, None, None, _set_attributes
+        return _view_number, (len(self.views) - 1,)
 
 
 def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
@@ -188,9 +199,8 @@ class _Unpickler(pickle.Unpickler):
 
 def _view_maker(views: list[_View], targets: dict[int, torch.Tensor]) -> Any:
     def make(number: int) -> torch.Tensor:
-        view = views[number]
-        storage = targets[view.storage].untyped_storage()
-        tensor = torch.empty(0, dtype=view.dtype, device="cpu").set_(storage, view.offset, view.shape, view.stride)
-        return tensor.requires_grad_(view.requires_grad)
+        key, dtype, offset, shape, stride, requires_grad = views[number]
+        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(targets[key].untyped_storage(), offset, shape, stride)
+        return tensor.requires_grad_() if requires_grad else tensor
 
     return make

@@ -112,8 +112,9 @@ class Store:
             with self.reading():
                 wholes = self._partials().get(number, [])
             for whole in map(self._content, wholes):
-                if whole.startswith(content):
-                    return Manifest.decode(whole, number)
+                with contextlib.suppress(Damaged):
+                    if whole.startswith(content):
+                        return Manifest.decode(whole, number)
             raise
 
     def scores(self, number: int) -> dict[str, float]:

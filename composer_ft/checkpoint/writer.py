@@ -80,7 +80,7 @@ class Writer:
             return
         ledger, number = snapshot.state["callbacks"][payload.TRACKER]["ledger"], self._store.next_number
         live = (snapshot.payload, snapshot.resume, []) if shards is None else shards.take_content()
-        content = functools.cache(self._stage(state, live) if in_background else lambda: live)
+        content = functools.cache(self._stage(state.optimizers[0], snapshot, live) if in_background else lambda: live)
         guard = self._fence
 
         def parts() -> list[Part]:
@@ -164,10 +164,10 @@ class Writer:
         self._token = (self._token + 1) % 2**32
         return f"{self._token:08x}"
 
-    def _stage(self, state: State, live: Any) -> Callable[[], Any]:
-        optimizer, landing = state.optimizers[0], self._landing
+    def _stage(self, optimizer: torch.optim.Optimizer, snapshot: Snapshot, live: Any) -> Callable[[], Any]:
+        landing = self._landing
         try:
-            later = fence.movable_later(optimizer, state.model) if self._copies_optimizer_later else {}
+            later = fence.movable_later(optimizer, snapshot.state["model"]) if self._copies_optimizer_later else {}
             staged = Staged(live, self._arena, later)
         except Exception as error:  # It takes the way of any failed save, so that all ranks hear of it.
             return functools.partial(_cannot_copy, error)

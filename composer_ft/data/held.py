@@ -34,8 +34,8 @@ class Attributes:
         self._initial = copy.deepcopy(self._followed())
 
     def get_state(self) -> dict[str, Any]:
-        followed = self._followed().items()
-        return copy.deepcopy({name: value for name, value in followed if not _equal(self._initial.get(name), value)})
+        changed = {name: each for name, each in self._followed().items() if not _equal(self._initial.get(name), each)}
+        return changed and copy.deepcopy(changed)
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._values.update(copy.deepcopy({**self._initial, **state}))

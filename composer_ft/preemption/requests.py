@@ -89,7 +89,7 @@ class Requests:
         reason = self._own_reason()
         if self._spot is not None and self._spot.wants_save:
             self._spot.wants_save, wants_save = False, True
-        wish = ranks.highest(state, _Wish.STOP if reason else _Wish.SAVE if wants_save else _Wish(can_settle))
+        wish = ranks.highest(state, _Wish.STOP if reason else _Wish.SAVE if wants_save else int(can_settle))
         self.settles = wish == _Wish.SETTLE
         if wish == _Wish.STOP:
             self.reason = next(filter(None, dist.all_gather_object(reason)))

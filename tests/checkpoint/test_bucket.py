@@ -11,13 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from composer_ft import CheckpointError
-from composer_ft.checkpoint import bucket_client, bucket_download, bucket_upload
+from composer_ft.checkpoint.bucket import client as bucket_client
+from composer_ft.checkpoint.bucket import download as bucket_download
+from composer_ft.checkpoint.bucket import upload as bucket_upload
 from composer_ft.checkpoint.bucket.files import BucketFiles
 from composer_ft.checkpoint.bucket.errors import Transient, translate
 from tests.ranks import exit_codes, on_ranks
-from tests.s3 import bucket, s3_server  # noqa: F401
-
-# ruff: noqa: F811
 
 MIB = 1 << 20
 PART = 5 * MIB

@@ -10,10 +10,8 @@ import pytest
 from composer_ft.checkpoint import files as files_module
 from composer_ft.checkpoint.files import LocalFiles
 from composer_ft.checkpoint.lock import Lock
-from tests.mount import fuse_mount, mount, patched_mount  # noqa: F401
+from tests.mount import fuse_mount, patched_mount
 from tests.ranks import exit_codes
-
-# ruff: noqa: F811
 
 
 def failing(number):
