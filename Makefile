@@ -15,7 +15,9 @@ test: .venv/.test
 soak: .venv/.test
 	$(BIN)/python -m tests.soak $(ARGS)
 
-benchmark: .venv/.demo
+benchmark: .venv/.benchmark
+	$(BIN)/python benchmarks/saves.py
+	$(BIN)/python benchmarks/goodput.py
 	$(BIN)/python benchmarks/data_resume.py
 	$(BIN)/python benchmarks/many_stages.py
 
@@ -29,3 +31,7 @@ $(BIN)/python:
 .venv/.test: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[test]"
 	touch $@ .venv/.demo
+
+.venv/.benchmark: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[benchmark]"
+	touch $@

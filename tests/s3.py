@@ -1,6 +1,6 @@
 """S3 on loopback: moto behind a proxy that injects faults.
 
-A test module takes the fixtures with ``from tests.s3 import bucket, s3_server``. Without pytest::
+Tests take the fixture ``bucket``. Without pytest::
 
     with Server() as server:
         bucket = server.new_bucket()

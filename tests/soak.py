@@ -1,6 +1,6 @@
 """Send seeded signals and kills at random instants into one run, and check that it ends as if none had come.
 
-python -m tests.soak --signals 200 --ranks 3
+python -m tests.soak --signals 200 --ranks 3 --s3
 """
 
 import argparse
@@ -29,6 +29,7 @@ from composer_ft.schedulers import over_fit
 from composer_ft.testing.job import Job
 from composer_ft.tree import mapped
 from tests import parts
+from tests.s3 import Server
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGKILL, signal.SIGKILL)
 MOST_STEPS_A_LAUNCH = 4
@@ -52,13 +53,13 @@ class Watched(Callback):
             self.first.get_obj().value = int(state.timestamp.batch) - self.steps.get_obj().value
 
 
-def train(folder, steps, sharded, watched):
+def train(folder, url, steps, sharded, watched):
     with nothing_to_lose(), watched.ready.get_lock():
         watched.ready.value += 1
     options = {"save_interval": "3ba", "save_num_checkpoints_to_keep": 2, **(parts.fsdp2() if sharded else {})}
     evaluation = {"eval_dataloader": ResumableLoader(parts.Numbered(24), 6), "eval_interval": "5ba"}
     trainer = parts.trainer(
-        folder, watched, net=parts.model(hidden=33, norm=torch.nn.BatchNorm1d), **options, **evaluation
+        url or folder, watched, net=parts.model(hidden=33, norm=torch.nn.BatchNorm1d), **options, **evaluation
     )
     for fit in range(FITS):
         data = ResumableLoader(parts.Numbered(84, 100 * fit, augment=True), 12, shuffle=True, num_workers=fit % 2)
@@ -85,7 +86,7 @@ def alive_in(groups):
     return found
 
 
-def soak(place, signals, ranks=1, sharded=False, seed=0):
+def soak(place, signals, ranks=1, sharded=False, seed=0, url=None):
     """Counts of what was sent, and of the steps that were trained twice."""
     choose, steps, counts, groups = random.Random(seed), (signals + 2) * (MOST_STEPS_A_LAUNCH + 2), Counter(), []
 
@@ -94,7 +95,12 @@ def soak(place, signals, ranks=1, sharded=False, seed=0):
         notes.mkdir()
         outputs = [notes / f"rank-{rank}.txt" for rank in range(ranks)]
         job = jobs.enter_context(
-            Job(lambda rank: train(place / name, steps, sharded, watched), ranks, outputs, notes / "store")
+            Job(
+                lambda rank: train(place / name, url and f"{url}/{name}", steps, sharded, watched),
+                ranks,
+                outputs,
+                notes / "store",
+            )
         )
         groups.append(job.group)
         wait_until(lambda: watched.ready.get_obj().value == ranks, "the start")
@@ -120,7 +126,8 @@ def soak(place, signals, ranks=1, sharded=False, seed=0):
                 # A rank that leaves during the start-up makes the others fail, but then nothing is lost.
                 assert set(codes) == {75} or (75 in codes and not trained), f"Exit codes {codes} in {notes}."
             if trained:
-                assert first == reached or (may_lose_steps and 0 < reached - first <= 3), f"Steps were lost in {notes}."
+                # A kill loses an interval, and a second if its save is still in flight.
+                assert first == reached or (may_lose_steps and 0 < reached - first <= 6), f"Steps were lost in {notes}."
                 counts["steps trained twice"] += reached - first
                 reached, may_lose_steps = first + trained, False
             may_lose_steps |= number == signal.SIGKILL
@@ -137,6 +144,13 @@ if __name__ == "__main__":
     for option, default in (("--signals", 200), ("--ranks", 1), ("--seed", 0)):
         parser.add_argument(option, type=int, default=default)
     parser.add_argument("--sharded", action="store_true", help="use FSDP2")
+    parser.add_argument("--s3", action="store_true", help="save to moto on loopback, which fails one request in 100")
+    options = vars(parser.parse_args())
     scratch = tempfile.mkdtemp(prefix="soak-")  # It stays if the run fails.
-    print("Bit-identical, and no process is left:", soak(Path(scratch), **vars(parser.parse_args())))
+    with Server() if options.pop("s3") else contextlib.nullcontext() as server:
+        if server is not None:
+            os.environ.update(server.environment)
+            options["url"] = server.new_bucket().url
+            server.proxy.inject(500, times=None, rate=0.01)
+        print("Bit-identical, and no process is left:", soak(Path(scratch), **options))
     shutil.rmtree(scratch)

@@ -113,7 +113,7 @@ def capture(state: State, callbacks: list[Callback], data: dict[str, Any]) -> Sn
     stray = {
         name: each.grad for name, each in parameters.items() if id(each) not in optimized and each.grad is not None
     }
-    of_this_rank = {
+    of_this_rank: dict[str, Any] = {
         "data": data,
         "metrics": {key: _composer.metric_state(metric) for key, metric in _metrics(state).items()},
         "stray_gradients": {name: each for name, each in stray.items() if not sharded.is_sharded(each)},

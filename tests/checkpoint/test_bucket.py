@@ -14,8 +14,8 @@ from composer_ft import CheckpointError
 from composer_ft.checkpoint.bucket import client as bucket_client
 from composer_ft.checkpoint.bucket import download as bucket_download
 from composer_ft.checkpoint.bucket import upload as bucket_upload
-from composer_ft.checkpoint.bucket.files import BucketFiles
 from composer_ft.checkpoint.bucket.errors import Transient, translate
+from composer_ft.checkpoint.bucket.files import BucketFiles
 from tests.ranks import exit_codes, on_ranks
 
 MIB = 1 << 20

@@ -147,7 +147,7 @@ def test_a_mounted_bucket_holds_a_run(mount):
     crash(script, mount / "run", after=5, **options)
     assert_same(script(mount / "run", log := Log(), **options), script(None, Log()))
     assert (log.steps, [path.name for path in mount.glob("run/manifests/*")]) == ([4, 5], ["000003.json"])
-    assert [each["status"] for each in parts.records(mount / "run")][0] == "failed"
+    assert parts.records(mount / "run")[0]["status"] == "failed"
 
 
 @pytest.mark.parametrize("length", [0, 100])
