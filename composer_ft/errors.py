@@ -17,6 +17,10 @@ class StaleWeightsError(ResumeError):
     """The model does not hold the weights that the caller expects."""
 
 
+class CurriculumError(ValueError):
+    """A mistake in a curriculum. The message names the place and the cause."""
+
+
 class ResumeWarning(UserWarning):
     """The run goes on, but not exactly as asked, or not bit for bit."""
 

@@ -20,6 +20,7 @@ from composer_ft.ledger import FitRecord
 from composer_ft.notices import say, warn
 from composer_ft.preemption.signals import NOTHING_LOST
 from composer_ft.tenure import Tenure
+from composer_ft.timesheet import Timesheet
 
 _OPTIMIZER_STATE = [("optimizers",), ("resume", "wrapped")]
 
@@ -40,7 +41,7 @@ class Saver:
         on_exception: bool,
     ) -> None:
         self._folder, self._team, self._requests = tenure.folder, tenure.team, tenure.requests
-        self._attempt, self._keeper, self._when, self._capture = tenure.attempt, keeper, when, capture
+        self._timesheet, self._keeper, self._when, self._capture = Timesheet(tenure.attempt), keeper, when, capture
         self.on_exception, self._prepare_to_write = on_exception, tenure.prepare_to_write
         self._rollback: Rollback | None = None
         """The last safe point, if it is newer than the last save."""
@@ -77,10 +78,10 @@ class Saver:
     def begin_fit(self, state: State) -> None:
         """Called when the state of a fit that trains is in place."""
         record, self._saved_batch = self._keeper.record, int(state.timestamp.batch)
-        self._prepare_to_write()
+        self._prepare_to_write(record.on_run_clock(record.now).batch)
         self._scores.begin_fit(state)
         self._when.pace.begin_fit()
-        self._attempt.begin_fit(record.title(self._keeper.position), self._saved_batch, record.setup)
+        self._timesheet.begin_fit(record.title(self._keeper.position), record, self._saved_batch)
         if self.on_exception and parallel.is_fsdp1(state):
             warn("save_on_exception has no effect under FSDP1, whose state cannot be read within a step.")
         self._stop_if_asked(state)
@@ -88,15 +89,18 @@ class Saver:
     def after_event(self, event: Event, state: State) -> None:
         if event is Event.BATCH_START:
             self._requests.begin_step()
+            self._timesheet.begin_step(state)
             self._has_stepped = True
         elif event is Event.BATCH_END:
-            self._attempt.count_step(int(state.timestamp.batch))
+            self._timesheet.end_step(state)
         elif event is Event.EVAL_BATCH_END:
+            self._timesheet.evaluated()
             if self._can_leave_evaluation:
                 self._leave_evaluation_if_asked(state)
         elif event is Event.EVAL_END:
             self._when.owed |= self._scores.note(state)
         elif event is Event.EVAL_AFTER_ALL:
+            self._timesheet.evaluated()
             self._can_leave_evaluation = False
             self._rollback = self._rollback if self.on_exception else None
         else:
@@ -129,7 +133,7 @@ class Saver:
         ledger, in_background = self._keeper.ledger_with(record), folder.options.in_background and not wait
         folder.begin_save(state, payload.complete(snapshot, ledger, self._team), ledger, scores, in_background)
         self._when.pace.save_began(time.monotonic() - began)
-        self._attempt.count_pause(time.monotonic() - began)
+        self._timesheet.paused_for_a_save()
         self._requests.deadline.pause()
         if not in_background:
             self.settle()
@@ -142,12 +146,13 @@ class Saver:
             landing = self._folder.settle()
         finally:
             self._when.pace.save_ended()
+            self._timesheet.paused_for_a_save()
         if landing.manifest is None:
             self._when.owed = True
             return
         self._saved_batch = landing.manifest.batch
         self._requests.note_save(landing.seconds)
-        self._attempt.count_save(self._saved_batch, landing.seconds, landing.waited, self._when.pace.save_cost)
+        self._timesheet.saved(self._saved_batch, landing.seconds, landing.waited, self._when.pace.save_cost)
 
     @contextlib.contextmanager
     def _winding_up(self) -> Iterator[None]:

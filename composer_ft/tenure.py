@@ -1,6 +1,7 @@
 """One start's hold on a run's folder: the lock, the signals, and the record of how it went."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -11,12 +12,16 @@ from composer_ft.checkpoint.lock import Lock
 from composer_ft.checkpoint.options import SaveOptions
 from composer_ft.checkpoint.policy import WhenToSave
 from composer_ft.errors import CheckpointError, Preempted
+from composer_ft.history import starts
 from composer_ft.notices import say, warn
+from composer_ft.preemption.deadline import process_start
 from composer_ft.preemption.requests import Requests
+from composer_ft.preemption.signals import in_notebook
 from composer_ft.ranks import Ranks
 
 _SECONDS_FOR_A_FILE_TO_SHOW = 5
 _STARTS_TO_LEARN_FROM = 50
+_processes_with_a_trainer: set[int] = set()
 
 
 class Tenure:
@@ -24,7 +29,7 @@ class Tenure:
         self.team, self.requests, self._when = Ranks(), requests, when
         self.folder = RunFolder(options, run_name, self.team)
         name = self.team.first("Starting", attempts.new_name)
-        self.attempt = attempts.Attempt(self.folder.files, name, self.team.rank, self.team.size)
+        self.attempt = attempts.Attempt(self.folder.files, name, self.team.rank, self.team.size, _began())
         self._lock = Lock(self.folder.files.root)
         self._has_lock = self._is_prepared = False
         self._fits = 0
@@ -61,25 +66,36 @@ class Tenure:
                 self.attempt.update(status="running", reason=None)
             yield
 
-    def prepare_to_write(self) -> None:
-        """Only when a fit trains, since a script that replays or evaluates may have no right to write."""
-        if self._is_prepared:
-            return
-        files, when = self.folder.files, self._when
+    def prepare_to_write(self, step: int) -> None:
+        """Only when a fit trains on from ``step``, since a script that replays or evaluates may have no right to."""
+        if not self._is_prepared:
+            earlier = self.team.first("Reading the folder", self._check_and_read_starts)
+            self._is_prepared = True
+            self._learn_from(starts.with_kept_steps(earlier, step))
 
-        def on_first_rank() -> attempts.Experience:
-            try:
-                files.check_writable()
-            except OSError as error:
-                raise CheckpointError(f"Cannot write to {files.location}: {error.strerror or error}") from error
-            is_automatic = when.goes_by_the_wall_clock and when.pace.is_automatic
-            return attempts.experience(files, self.attempt.name, _STARTS_TO_LEARN_FROM if is_automatic else 2)
+    def _check_and_read_starts(self) -> list[starts.Start]:
+        files = self.folder.files
+        try:
+            files.check_writable()
+        except OSError as error:
+            raise CheckpointError(f"Cannot write to {files.location}: {error.strerror or error}") from error
+        if self.folder.replaces_a_run:
+            self.attempt.update(replaces_run=True)
+            return []
+        with contextlib.suppress(OSError):
+            return starts.that_held_the_run(starts.read_starts(files, but=self.attempt.name))
+        return []
 
-        learnt = self.team.first("Reading the folder", on_first_rank)
-        self._is_prepared = True
-        when.pace.learn(learnt.seconds, learnt.failures, learnt.save_cost)
-        if learnt.longest_save:
-            self.requests.note_save(learnt.longest_save)
+    def _learn_from(self, earlier: list[starts.Start]) -> None:
+        self.attempt.earlier = sum(each.kept_seconds for each in earlier), sum(each.held for each in earlier)
+        trained = [each for each in earlier if each.fit][-_STARTS_TO_LEARN_FROM:]
+        saving = next((each for each in reversed(trained) if each.saves), None)
+        failures = sum(each.status in starts.LOSING for each in trained)
+        self._when.pace.learn(
+            sum(each.held for each in trained), failures, None if saving is None else saving.save_cost
+        )
+        if saving is not None:
+            self.requests.note_save(saving.longest_save)
 
     def only_reads(self) -> None:
         """A script that evaluates a run must not keep it from training."""
@@ -155,3 +171,10 @@ class Tenure:
                 f"Rank {', '.join(blind)} does not see what rank 0 writes to {self.folder.name}, so a restart "
                 "cannot load it. Choose a save_folder that all nodes share."
             )
+
+
+def _began() -> float:
+    """A job's first trainer answers for the imports too."""
+    is_first = os.getpid() not in _processes_with_a_trainer and not in_notebook()
+    _processes_with_a_trainer.add(os.getpid())
+    return process_start() if is_first else time.time()

@@ -35,9 +35,15 @@ def verified(file: BinaryIO, entry: FileEntry, keep: Keep) -> BinaryIO | None:
         with memoryview(block) as whole:
             _check(file, entry, lambda at: whole[at : min(at + _CHUNK, entry.size)], lambda chunk: None)
         return cast(BinaryIO, _Melting(block, entry.size))
-    scratch, spool = memoryview(bytearray(min(_CHUNK, entry.size))), _Spool(keep is Keep.ON_DISK)
-    _check(file, entry, lambda at: scratch[: entry.size - at], spool.write)
+    spool = _Spool(keep is Keep.ON_DISK)
+    copy_verified(file, entry, spool.write)
     return spool.rewound()
+
+
+def copy_verified(file: BinaryIO, entry: FileEntry, write: Callable[[Any], Any]) -> None:
+    """``Damaged`` comes only once all has been written."""
+    scratch = memoryview(bytearray(min(_CHUNK, entry.size)))
+    _check(file, entry, lambda at: scratch[: entry.size - at], write)
 
 
 def _check(file: Any, entry: FileEntry, room_at: Callable[[int], memoryview], use: Callable[[Any], None]) -> None:

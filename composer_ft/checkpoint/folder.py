@@ -54,6 +54,10 @@ class RunFolder:
     def newest_number(self) -> int | None:
         return None if self._store.latest is None else self._store.latest.number
 
+    @property
+    def replaces_a_run(self) -> bool:
+        return self._store.latest is None and self._store.next_number > 1
+
     def holds_checkpoints(self) -> bool:
         return bool(self._store.numbers() or self._stock_files())
 
@@ -183,14 +187,10 @@ class RunFolder:
 
     def _load(self, manifest: Manifest, state: State) -> Snapshot:
         live, store = _live_shards(state) if manifest.is_sharded else {}, self._store
-
-        def read() -> Snapshot:
-            roles = "outline" if manifest.is_sharded else "payload", "resume"
-            values = [loading.read(store, manifest, role, self.options.trusted) for role in roles]
-            return Snapshot(*(loading.with_shards(store, manifest, values, live) if manifest.is_sharded else values))
-
         try:
-            snapshot = self._team.keep(_LOADING, read)
+            snapshot = Snapshot(
+                *self._team.keep(_LOADING, lambda: loading.whole(store, manifest, self.options.trusted, live))
+            )
         finally:
             store.forget(manifest)
         return snapshot if manifest.is_sharded else _cut_to_fit(snapshot, state)

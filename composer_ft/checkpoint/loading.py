@@ -15,6 +15,14 @@ def read(store: Store, manifest: Manifest, role: str, trusted: bool) -> Any:
         return safe_load.read(file, f"{store.files.location}/{entry.path}", trusted)
 
 
+def whole(store: Store, manifest: Manifest, trusted: bool, live: Mapping[str, Any]) -> list[Any]:
+    """The payload and the resume state, with this rank's shards of the tensors that are sharded in ``live``."""
+    values = [
+        read(store, manifest, role, trusted) for role in ("outline" if manifest.is_sharded else "payload", "resume")
+    ]
+    return list(with_shards(store, manifest, values, live)) if manifest.is_sharded else values
+
+
 def with_shards(store: Store, manifest: Manifest, outline: Any, live: Mapping[str, Any]) -> Any:
     verified = {entry.path for entry in manifest.files}
 

@@ -81,3 +81,21 @@ class Lock:
                     self.holder = dict(json.loads(os.pread(descriptor, 4096, 0)))
             unless_locked.pop_all()
             return descriptor
+
+
+def is_held_by(folder: Path, attempt: str) -> bool | None:
+    """Whether that start still has the lock, or None if it never had. It does not take the lock, even for an instant."""
+    path = folder / LOCK_FILE
+    try:
+        status = path.stat()
+        if (own := _descriptors.get((os.getpid(), status.st_dev, status.st_ino))) is not None:
+            return json.loads(os.pread(own[0], 4096, 0))["attempt"] == attempt or None
+        with path.open("rb") as file:
+            if json.load(file)["attempt"] != attempt:
+                return None
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        return (
+            isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EAGAIN) and not error.filename
+        ) or None
+    return False

@@ -2,7 +2,7 @@
 
 import click
 
-from composer_ft.cli import export, plan, run, schema
+from composer_ft.cli import export, plan, report, rewind, run, schema, status, verify
 
 
 @click.group()
@@ -11,5 +11,14 @@ def main() -> None:
     """Train with MosaicML Composer so that the same command, run again, gives the same model."""
 
 
-for command in (run.run, plan.plan, export.export, schema.schema):
+for command in (
+    run.run,
+    plan.plan,
+    export.export,
+    schema.schema,
+    status.status,
+    verify.verify,
+    report.report,
+    rewind.rewind,
+):
     main.add_command(command)

@@ -13,7 +13,8 @@ from composer_ft import tree
 from composer_ft.curriculum import names
 from composer_ft.curriculum.parts import BadArgument, Context
 from composer_ft.curriculum.schema import Part
-from composer_ft.curriculum.source import CurriculumError, Keys, Source
+from composer_ft.curriculum.source import Keys, Source
+from composer_ft.errors import CurriculumError
 from composer_ft.spelling import training_time, unknown
 
 _INSTALL = {

@@ -7,7 +7,8 @@ from pydantic import ValidationError
 
 from composer_ft.checkpoint.files import SCHEMES
 from composer_ft.curriculum.schema import Curriculum, EarlyStop, Export, Stage
-from composer_ft.curriculum.source import CurriculumError, Keys, Source
+from composer_ft.curriculum.source import Keys, Source
+from composer_ft.errors import CurriculumError
 from composer_ft.spelling import unknown
 
 _MOST_MISTAKES = 20

@@ -12,16 +12,14 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
+from composer_ft.errors import CurriculumError
+
 Keys = tuple[str | int, ...]
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 """With aliases expanded."""
 MAX_DEPTH = 32
-
-
-class CurriculumError(ValueError):
-    """A mistake in a curriculum. The message names the place and the cause."""
 
 
 @dataclass

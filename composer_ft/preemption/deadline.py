@@ -3,6 +3,7 @@
 import datetime
 import math
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -27,6 +28,12 @@ def parse_limit(limit: str | float | datetime.timedelta | None) -> float | None:
     return seconds
 
 
+def process_start() -> float:
+    """In seconds since the epoch. psutil counts from a boot time that it knows only to the second."""
+    boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else psutil.boot_time()
+    return float(psutil.Process().create_time() - psutil.boot_time() + boot)
+
+
 class Deadline:
     def __init__(self, start: float, end: float, clock: Callable[[], float] = time.time) -> None:
         self._end = end - min(_SLACK, max(end - start, 0) / 10)
@@ -39,7 +46,7 @@ class Deadline:
     @classmethod
     def of_this_job(cls, limit: float | None) -> "Deadline":
         """``limit`` seconds after the process began, or the end of the SLURM job if that comes first."""
-        start = time.time() if in_notebook() else psutil.Process().create_time()
+        start = time.time() if in_notebook() else process_start()
         slurm = os.environ.get("SLURM_JOB_END_TIME", "")
         ends = [int(slurm)] if slurm.isdigit() and int(slurm) else []
         return cls(start, min([*ends, start + (limit or math.inf)]))

@@ -10,7 +10,8 @@ from ruamel.yaml import YAML
 
 from composer_ft.cli import main
 from composer_ft.curriculum.check import validate
-from composer_ft.curriculum.source import CurriculumError, read
+from composer_ft.curriculum.source import read
+from composer_ft.errors import CurriculumError
 
 DIGITS = Path(__file__).parents[2] / "yamls" / "digits.yaml"
 TEXT = DIGITS.read_text()

@@ -1,0 +1,179 @@
+"""status and report, on runs that were really killed."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from composer.core import Callback
+from composer.optim import LinearScheduler
+
+from composer_ft.checkpoint import attempts, flight
+from composer_ft.checkpoint.trace import Trace
+from composer_ft.schedulers import over_run
+from tests import parts
+from tests.curriculum.files import command
+from tests.parts import Log, Sends
+from tests.ranks import exit_codes, on_ranks
+
+NAME = '<script>alert("é")</script>\x1b[2J'
+
+
+@pytest.fixture(autouse=True)
+def a_record_at_each_step(monkeypatch):
+    monkeypatch.setattr(attempts, "_HEARTBEAT_ON_A_DISK", 0)
+
+
+class Paced(Callback):
+    def batch_start(self, state, logger):
+        flight.wait_for_all()
+        time.sleep(0.02)
+
+
+def script(folder, *callbacks, **options):
+    trainer = parts.trainer(
+        folder, Paced(), *callbacks, **{"total_duration": "20ba", "save_interval": "4ba", **options}
+    )
+    trainer.fit(name="web", train_dataloader=parts.loader(), duration="2ep", schedulers=over_run(LinearScheduler()))
+    trainer.fit(name=NAME, train_dataloader=parts.loader(), duration="40sp", reset_time=True)
+    trainer.close()
+
+
+def interrupted(folder):
+    """Steps 0 to 7 of which 4 are saved, 4 to 12, and 12 to 17 of which 14 are saved."""
+    for number, step in ((signal.SIGKILL, 8), (signal.SIGTERM, 8), (signal.SIGKILL, 6)):
+        exit_codes(1, lambda number=number, step=step: script(folder, Sends(number, "after_backward", step)))
+
+
+def status(folder):
+    return json.loads(command("status", folder, "--json").output)
+
+
+def test_status_tells_what_was_kept_lost_and_is_left(folder):
+    interrupted(folder)
+    found = status(folder)
+    assert [(each["status"], each["first_step"], each["steps"], each["kept"]) for each in found["starts"]] == [
+        ("killed", 0, 7, 4),
+        ("stopped", 4, 8, 8),
+        ("killed", 12, 5, 2),
+    ]
+    assert [found[key] for key in ("state", "step", "steps_redone", "warnings")] == ["killed", 14, 6, []]
+    assert [(each["finished"], each["steps"], each["fraction"]) for each in found["fits"]] == [(1, 10, 1), (0, 4, 0.4)]
+    assert [each["step"] for each in found["checkpoints"] if each["is_fit_end"]] == [10]
+    seconds = found["seconds"]
+    assert seconds["kept_steps"] > 14 * 0.02 and seconds["lost_steps"] > 6 * 0.02 and seconds["starting"] > 0
+    assert sum(seconds.values()) == pytest.approx(2 * seconds["held"], rel=0.02)
+    assert found["goodput"] == seconds["kept_steps"] / seconds["held"]
+    assert found["seconds_left"] == pytest.approx(seconds["held"] * 6 / 14)
+
+    script(folder)
+    before = status(folder)
+    script(folder)
+    assert [before[key] for key in ("state", "step", "steps_redone", "seconds_left")] == ["finished", 20, 6, 0]
+    assert status(folder)["goodput"] == before["goodput"]
+    text = command("status", folder).output
+    assert "Finished at step 20" in text and "\x1b" not in text and r"</script>\x1b[2J" in text
+
+
+def test_a_live_run_is_running_and_keeps_its_lock(folder):
+    class Looks(Callback):
+        def batch_start(self, state, logger):
+            if state.timestamp.batch == 6 and not seen:
+                seen.extend([on_ranks(1, lambda: status(folder))[0], status(folder)])
+                seen.append(exit_codes(1, lambda: script(folder)))
+
+    seen = []
+    script(folder, Looks())
+    assert [(each["state"], each["step"], each["steps_redone"]) for each in seen[:2]] == [("running", 6, 0)] * 2
+    assert seen[2] == [75]
+
+
+@pytest.mark.parametrize(
+    ("ender", "cure"),
+    [(lambda: Sends(signal.SIGKILL, "batch_end", 3), "Shorten save_interval"), (lambda: Log(2), "failed with: Crash")],
+)
+def test_restarts_that_get_nowhere_are_pointed_out(folder, ender, cure):
+    warnings = []
+    for _ in range(3):
+        exit_codes(1, lambda: script(folder, ender()))
+        warnings.append(status(folder)["warnings"])
+    assert (
+        warnings[:2] == [[], []] and "last 3 starts have made no progress" in warnings[2][0] and cure in warnings[2][0]
+    )
+
+
+def test_a_run_that_was_overwritten_counts_for_nothing(folder):
+    script(folder)
+    script(folder, autoresume=False, save_overwrite=True)
+    assert (len(status(folder)["starts"]), status(folder)["steps_redone"]) == (1, 0)
+
+
+def test_status_and_verify_read_a_bucket_without_torch(bucket):
+    on_ranks(1, lambda: script(bucket.url))
+    program = (
+        "import sys; from composer_ft.cli import main\n"
+        f"for name in ('status', 'verify'):\n try: main([name, '{bucket.url}'])\n except SystemExit as end: assert not end.code\n"
+        "assert not {'torch', 'numpy', 'boto3', 'pydantic'} & set(sys.modules)"
+    )
+    output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert "Finished at step 20" in output and "A restart goes on from checkpoint 6." in output
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-2", "format-2-sharded", "curriculum-1"])
+def test_every_released_folder_can_be_seen(tmp_path, name):
+    folder = shutil.copytree(Path(__file__).parents[1] / "formats" / name, tmp_path / "run")
+    assert status(folder)["saved_step"] > 0
+    assert command("report", folder, tmp_path / "page.html").exit_code == 0
+    assert ": loads" in (result := command("verify", folder, "--load")).output and result.exit_code == 0
+
+
+def test_records_that_are_torn_are_passed_over_and_no_run_is_an_error(folder):
+    assert "There is no run in" in command("status", folder).output
+    script(folder)
+    for number, text in enumerate(("", "[1]", '{"started": 5}', "\xff")):
+        (folder / f"attempts/0{number}.json").write_text(text, encoding="latin-1")
+    next(folder.glob("attempts/*.trace")).write_text('{"curve": [[1, "<b>", 2], 7], "saves": 3}')
+    assert len(status(folder)["starts"]) == 1
+    assert command("report", folder, folder / "page.html").exit_code == 0
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+    def lines(self, kind):
+        return [each["points"].split() for tag, each in self.tags if each.get("class") == kind]
+
+
+def test_the_report_draws_each_step_once_and_keeps_names_text(folder, tmp_path):
+    interrupted(folder)
+    script(folder)
+    command("report", folder, tmp_path / "new/page.html")
+    page = Page(tmp_path / "new/page.html")
+    assert [len(line) for line in page.lines("kept-line")] == [20, 20]
+    assert [len(line) - 1 for line in page.lines("lost-line")] == [3, 3] * 2
+    assert f'fit 2 ("{NAME}")' in page.texts
+    assert not [tag for tag, attributes in page.tags if tag == "script" or {"src", "href"} & attributes.keys()]
+
+
+def test_a_long_trace_stays_small_and_keeps_its_means():
+    trace = Trace()
+    for step in range(1, 102_401):
+        trace.add_step(step, step % 2, 0.1)
+        trace.add_save(step)
+    found = json.loads(trace.to_json())
+    assert (len(found["curve"]), len(found["saves"])) == (200, 200)
+    assert {loss for _, loss, _ in found["curve"]} == {0.5} and found["curve"][-1][0] == 102_400

@@ -1,0 +1,92 @@
+import os
+import signal
+import sys
+import warnings
+
+import pytest
+
+from composer_ft import CheckpointError, ResumeWarning
+from tests import parts
+from tests.checkpoint.test_store import flip_a_bit, script
+from tests.curriculum.files import command
+from tests.parts import Log, assert_same
+from tests.ranks import exit_codes, on_ranks
+
+
+def test_verify_names_each_damaged_checkpoint_and_the_one_that_a_restart_takes(folder):
+    script(folder, Log())
+    assert command("verify", folder).exit_code == 0
+    for path in (parts.payloads(folder)[1], folder / "manifests/000005.json"):
+        flip_a_bit(path)
+    result = command("verify", folder)
+    assert [line.split(":")[0] for line in result.output.splitlines() if "DAMAGED" in line] == [
+        "checkpoint 2",
+        "checkpoint 5",
+    ]
+    assert result.exit_code == 1 and "A restart goes on from checkpoint 4." in result.output
+
+
+class KeepsAnObject(Log):
+    def state_dict(self):
+        return {"path": os.stat_result(range(10))}
+
+
+def test_verify_loads_only_when_asked_and_runs_no_code_unless_trusted(folder):
+    script(folder, KeepsAnObject(), trust_checkpoints=True)
+    options = [[], ["--load"], ["--load", "--trust-checkpoints"]]
+    results = [command("verify", folder, *each) for each in options]
+    assert [each.exit_code for each in results] == [0, 1, 0] and "could run code" in results[1].output
+
+
+def test_a_rewound_run_goes_on_from_there_and_the_old_one_stays_whole(folder, tmp_path):
+    expected, before = script(folder, Log(), fits=2), parts.files_in(folder)
+    assert "stands at step 14, in fit 2" in command("rewind", folder, tmp_path / "new", "--checkpoint", 7).output
+    assert [path.stem for path in sorted(tmp_path.glob("new/manifests/*"))] == ["000005", "000007"]
+    assert_same(script(tmp_path / "new", log := Log(), fits=2, save_num_checkpoints_to_keep=1), expected)
+    assert (log.steps[0], parts.files_in(folder)) == (14, before)
+
+
+def test_a_run_is_rewound_into_a_bucket(folder, bucket):
+    def rewound():
+        assert command("rewind", folder, bucket.url, "--checkpoint", 2).exit_code == 0
+        return script(bucket.url, log := Log()), log.steps[0]
+
+    expected = script(folder, Log())
+    assert_same(on_ranks(1, rewound)[0], (expected, 4))
+
+
+@pytest.mark.parametrize("links", [0, 1])
+def test_a_rewind_that_was_killed_is_no_run_until_it_is_repeated(folder, tmp_path, links):
+    def rewind():
+        return command("rewind", folder, tmp_path / "new", "--checkpoint", 7)
+
+    def killed():
+        left = iter(range(links, -1, -1))
+        sys.addaudithook(lambda name, _: name == "os.link" and not next(left) and os.kill(os.getpid(), signal.SIGKILL))
+        rewind()
+
+    expected = script(folder, Log(), fits=2)
+    assert exit_codes(1, killed) == [-signal.SIGKILL]
+    with pytest.raises(CheckpointError):
+        script(tmp_path / "new", Log(), fits=2)
+    assert rewind().exit_code == 0
+    assert_same(script(tmp_path / "new", Log(), fits=2), expected)
+
+
+def test_what_cannot_be_rewound_is_refused_and_nothing_is_lost(folder, tmp_path):
+    script(folder, Log(), fits=2, keep_fit_ends=False, save_num_checkpoints_to_keep=3)
+    script(tmp_path / "other", Log())
+    flip_a_bit(parts.payloads(folder)[0])
+    before = parts.files_in(tmp_path)
+    for new, number, cause in (
+        (tmp_path / "new", 3, "It has: 10, 9, 8"),
+        (folder / "inside", 9, "a folder apart"),
+        (tmp_path / "other", 9, "is not empty"),
+        (tmp_path / "new", 8, "does not match its checksum"),
+    ):
+        with warnings.catch_warnings(action="ignore"):
+            result = command("rewind", folder, new, "--checkpoint", number)
+        assert result.exit_code == 1 and cause in result.output
+    assert parts.files_in(tmp_path) == before
+    with pytest.warns(ResumeWarning, match="needs keep_fit_ends=False"):
+        assert command("rewind", folder, tmp_path / "new", "--checkpoint", 9).exit_code == 0
