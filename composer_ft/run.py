@@ -250,7 +250,7 @@ class Run:
         self.team.each(_RESTORING, lambda: restore.finish(self.data))
         restore.restore_modes()
         if saver is not None:
-            saver.begin_fit(state)
+            saver.begin_fit(state, restore.pending)
         if restore.pending is not None:
             self._catch_up(trainer, Event(restore.pending["after"]), restore.pending["evaluators"])
         elif saver is not None and self.when.owed and state.timestamp < state.max_duration:

@@ -75,11 +75,12 @@ class Saver:
             self._rollback, self._can_leave_evaluation = None, False
             requests.end_fit()
 
-    def begin_fit(self, state: State) -> None:
-        """Called when the state of a fit that trains is in place."""
+    def begin_fit(self, state: State, pending: dict[str, Any] | None = None) -> None:
+        """Called when the state of a fit that trains is in place. ``pending`` is as it was saved."""
         record, self._saved_batch = self._keeper.record, int(state.timestamp.batch)
         self._prepare_to_write(record.on_run_clock(record.now).batch)
         self._scores.begin_fit(state)
+        self._when.owed |= self._scores.go_on_with(state, (pending or {}).get("scores", {}))
         self._when.pace.begin_fit()
         self._timesheet.begin_fit(record.title(self._keeper.position), record, self._saved_batch)
         if self.on_exception and parallel.is_fsdp1(state):
@@ -112,6 +113,7 @@ class Saver:
             return
         # Hooks such as EMA's evaluate other weights, so these are copied, by each rank that would write them.
         writes_weights = self._team.rank == 0 or state.fsdp_config is not None
+        pending = {**pending, "scores": self._scores.so_far(state)}
         self._remember(state, pending, _OPTIMIZER_STATE + ([] if writes_weights else _parameters(state)))
         self._can_leave_evaluation = True
         self._leave_evaluation_if_asked(state)

@@ -60,7 +60,8 @@ class Tenure:
         with self._recording():
             self._fits += 1
             self.team.channel = f"composer_ft/{self.attempt.name}/{self._fits}"
-            if not self._has_lock:
+            # Without a lock, an old copy of the job may have saved on its way out since this one looked.
+            if not self._has_lock or (self.folder.files.root is None and self._fits == 1):
                 self._require_lock()
             if not self.attempt.is_running:
                 self.attempt.update(status="running", reason=None)

@@ -40,7 +40,8 @@ class Commit:
     token: str
     """The same on all ranks, and never used before."""
     ledger: dict[str, Any]
-    scores: dict[str, float]
+    notes: dict[str, Any]
+    """The manifest's ``scores`` and ``retention``."""
     check: Callable[..., None]
     """Raises ``Abandoned`` once the save is called off."""
 
@@ -92,7 +93,8 @@ class Commit:
     def _make_room(self) -> None:
         self._numbers_unless_overtaken()
         if self.store.is_sole_writer:  # What a kill has left may be all that keeps this save from fitting.
-            self.store.delete_leftovers(but=self._folder)
+            with contextlib.suppress(OSError, CheckpointError):  # The pruning after the commit warns of it.
+                self.store.delete_leftovers(but=self._folder)
 
     def _manifest(
         self, written: list[list[tuple[FileEntry, Any]]], index: Callable[[list[Any]], Part] | None
@@ -102,7 +104,7 @@ class Commit:
             entries.append(self._write(index([of_rank[-1][1] for of_rank in written]))[0])
         numbers = self._numbers_unless_overtaken()
         abandoned = sorted(set(numbers) - set(store.history(numbers)))
-        return Manifest(self.number, tuple(entries), self.ledger, tuple(abandoned), self.scores)
+        return Manifest(self.number, tuple(entries), self.ledger, tuple(abandoned), **self.notes)
 
     def _numbers_unless_overtaken(self) -> list[int]:
         # Not only this number: the other process may have pruned it already.

@@ -1,5 +1,6 @@
 """Keep an optimizer's state still while it is being copied."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
@@ -13,6 +14,9 @@ from composer_ft import _composer
 
 def movable_later(optimizer: Optimizer, weights: dict[str, Any]) -> dict[int, torch.Tensor]:
     """The optimizer's tensors by their storage's address, without those that are the model's memory too."""
+    is_a_wrapper = any(isinstance(each, Optimizer) for each in vars(optimizer).values())
+    if is_a_wrapper or not _composer.has_step_hooks(optimizer):  # Its update could pass the fence.
+        return {}
     found = _by_address(
         each for state in optimizer.state.values() if isinstance(state, dict) for each in state.values()
     )
@@ -37,7 +41,7 @@ class Fence:
     """
 
     def __init__(self, optimizer: Optimizer, tensors: list[torch.Tensor], catch_up: Callable[[], None]) -> None:
-        self._optimizer, self._catch_up = optimizer, catch_up
+        self._optimizer, self._catch_up, self._pid = optimizer, catch_up, os.getpid()
         self._versions = [(each, _composer.version_of(each)) for each in tensors]
         self._has_held: bool | None = None
         self._judging = threading.Lock()
@@ -48,8 +52,9 @@ class Fence:
     def lift(self) -> None:
         """The hook stays until ``remove``, as the optimizer may be going through its hooks right now."""
         if self._gate.is_closed:
-            self._catch_up()
-            self.has_held()
+            if os.getpid() == self._pid:  # A fork has memory of its own, and may have inherited a held lock.
+                self._catch_up()
+                self.has_held()
             self._gate.is_closed, self._catch_up = False, lambda: None  # It holds the snapshot's memory.
             if self._optimizer.state is self._gate:
                 self._optimizer.state = self._state

@@ -24,7 +24,7 @@ class Flight:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def start(self, work: Callable[[], None], in_background: bool) -> None:
+    def start(self, work: Callable[[], None], on_a_thread: bool) -> None:
         def run() -> None:
             try:
                 work()
@@ -33,7 +33,7 @@ class Flight:
             except Exception as error:
                 self._error = error
 
-        if in_background:
+        if on_a_thread:
             self._thread = threading.Thread(target=run, name=THREAD_NAME)
             self._thread.start()
         else:
@@ -43,9 +43,11 @@ class Flight:
     def has_ended(self) -> bool:
         return self._thread is None or not self._thread.is_alive()
 
-    def wait(self) -> None:
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether it has ended."""
         if self._thread is not None:
-            self._thread.join()
+            self._thread.join(seconds)
+        return self.has_ended
 
     def take_error(self) -> Exception | None:
         error, self._error = self._error, None

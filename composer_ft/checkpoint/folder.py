@@ -36,6 +36,8 @@ class RunFolder:
         self.writer = Writer(self._store, team, options.trusted)
         self._stock: tuple[str, Snapshot] | None = None
         self._stock_ledger: str | None = None
+        self._rules = {**vars(options.retention), "fit_ends": options.keep_fit_ends}
+        self._first_own_number = self._store.next_number
 
     @property
     def is_taken_over(self) -> bool:
@@ -134,7 +136,8 @@ class RunFolder:
     ) -> None:
         """The ``writer`` has it from here on."""
         name, run_name = _format(self.options.filename, state.run_name, ledger), state.run_name
-        self.writer.begin(state, snapshot, name, scores, in_background, lambda: self._tidy(run_name, ledger))
+        notes = {"scores": scores, "retention": self._rules}
+        self.writer.begin(state, snapshot, name, notes, in_background, lambda: self._tidy(run_name, ledger))
         if self.options.keep_fit_ends and ledger.records[-1].finished and len(ledger.fit_ends()) == _MANY_FIT_ENDS:
             warn(
                 f"{self.name} holds the end checkpoints of {_MANY_FIT_ENDS} fits, and a restart loads each in turn. "
@@ -179,11 +182,19 @@ class RunFolder:
         if options.latest_filename:
             store.files.point(_format(options.latest_filename, run_name, ledger), store.latest.load_path)
         try:
-            fit_ends = ledger.fit_ends() if options.keep_fit_ends else ()
-            store.prune(options.retention.expired(store.history(), fit_ends, store.scores))
+            # Other rules, or a slip in them, delete nothing until they have made a commit of their own.
+            store.prune(self._expired(ledger) if store.latest.retention in (None, self._rules) else ())
         except (OSError, CheckpointError) as error:
             return [f"Cannot delete old checkpoints in {self.name}: {error}"]
         return []
+
+    def _expired(self, ledger: Ledger) -> list[int]:
+        store, retention = self._store, self.options.retention
+        history, protected = store.history(), ledger.fit_ends() if self.options.keep_fit_ends else set()
+        if retention.metric and not any(retention.metric in store.scores(number) for number in history):
+            # They may be the best by the metric that was meant.
+            protected |= {number for number in history if number < self._first_own_number and store.scores(number)}
+        return retention.expired(history, protected, store.scores)
 
     def _load(self, manifest: Manifest, state: State) -> Snapshot:
         live, store = _live_shards(state) if manifest.is_sharded else {}, self._store

@@ -84,7 +84,7 @@ class Lock:
 
 
 def is_held_by(folder: Path, attempt: str) -> bool | None:
-    """Whether that start still has the lock, or None if it never had. It does not take the lock, even for an instant."""
+    """Whether that start still has the lock, or None if it never had. It never takes the lock."""
     path = folder / LOCK_FILE
     try:
         status = path.stat()

@@ -38,6 +38,8 @@ class Manifest:
     """Older checkpoints that are not this one's history: damaged ones, or those of an overwritten run."""
     scores: dict[str, float] = field(default_factory=dict)
     """By ``label/metric``, if these very weights were evaluated."""
+    retention: dict[str, Any] | None = None
+    """The rules by which older checkpoints were to be deleted after this commit."""
 
     @property
     def is_sharded(self) -> bool:
@@ -78,7 +80,9 @@ class Manifest:
         files = tuple(FileEntry(**entry) for entry in body["files"])
         if body["number"] != number or not all(stays_inside(entry.path) for entry in files):
             raise Damaged("its manifest belongs to another place")
-        return cls(number, files, body["ledger"], tuple(body["abandoned"]), body.get("scores", {}))
+        return cls(
+            number, files, body["ledger"], tuple(body["abandoned"]), body.get("scores", {}), body.get("retention")
+        )
 
 
 def stays_inside(name: str) -> bool:

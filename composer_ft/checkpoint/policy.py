@@ -20,7 +20,7 @@ class WhenToSave:
         seconds = _seconds_of(interval)
         self.pace = Pace(seconds)
         """It measures what saves cost under any interval."""
-        self.goes_by_the_wall_clock = seconds is not None or (isinstance(interval, str) and interval == "auto")
+        self.goes_by_the_wall_clock = seconds is not None or (isinstance(interval, str) and interval.lower() == "auto")
         self.is_due: Callable[[State, Event], bool] = lambda state, event: False
         if not (self.goes_by_the_wall_clock or isinstance(interval, datetime.timedelta)):
             self.is_due = interval if callable(interval) else create_interval_scheduler(interval, False)

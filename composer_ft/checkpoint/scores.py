@@ -22,9 +22,9 @@ class Scores:
         label, _, name = (self._watched or "").rpartition("/")
         # Another fit may have the evaluator that this one lacks, but all have the same model.
         is_for_another_fit = label not in [each.label for each in state.evaluators] and label and name
-        if self._watched and known and self._watched not in known:
+        if self._watched and self._watched not in known:
             message = unknown("best_metric", self._watched, known)
-            if not is_for_another_fit:
+            if known and not is_for_another_fit:
                 raise ValueError(message)
             warn(f"No checkpoint of this fit can be among the best: {message}")
 
@@ -43,7 +43,15 @@ class Scores:
                 raise ValueError(f"best_metric {key!r} is not one number, so checkpoints cannot be ranked by it.")
         return self._watched in names
 
+    def so_far(self, state: State) -> dict[str, float]:
+        return dict(self._values) if self._batch == int(state.timestamp.batch) else {}
+
+    def go_on_with(self, state: State, values: dict[str, float]) -> bool:
+        """After a stop between an evaluation and its save. True if they call for that save."""
+        self._batch, self._values = int(state.timestamp.batch), dict(values)
+        return self._watched in values
+
     def take(self, state: State) -> dict[str, float]:
         """Once only, so that two checkpoints of one step do not take two places among the best."""
-        values, self._values = self._values, {}
-        return values if self._batch == int(state.timestamp.batch) else {}
+        values, self._values = self.so_far(state), {}
+        return values

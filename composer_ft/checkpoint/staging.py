@@ -39,7 +39,10 @@ class Arena:
         if pinned and self._unpin is None:
             # torch's own pinned memory is rounded up to a power of two, and never given back.
             address = _address_of(self._block)
-            torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(address, len(self._block), 0)))
+            if code := int(torch.cuda.cudart().cudaHostRegister(address, len(self._block), 0)):
+                with contextlib.suppress(RuntimeError):  # Or CUDA reports the error again at the next kernel.
+                    torch.ones(1, device="cuda")
+                raise MemoryError(f"CUDA error {code} in pinning {len(self._block):,} bytes")
             self._unpin = weakref.finalize(self, _unpin, self._block, address, os.getpid())
             self._unpin.atexit = False
         return self._block
@@ -96,7 +99,8 @@ class Staged:
         self._copies: dict[int, _Copy] = {}
         self._left: deque[_Copy] = deque()
         self._writer_copies, self._trainer_copies = threading.Lock(), threading.Lock()
-        self._events: dict[torch.device, torch.cuda.Event] = {}
+        self._events: dict[torch.cuda.Stream, torch.cuda.Event] = {}
+        """The end of the copy, for the stream that trains on each GPU."""
         found = [(key, each, each.device, each.nbytes()) for key, each in self._pickle.storages.items()]
         on_gpus: dict[torch.device, list[_Copy]] = {device: [] for _, _, device, _ in found if device.type == "cuda"}
         block, offset = arena.reserve(sum(size + _ALIGNMENT for *_, size in found), pinned=bool(on_gpus)), 0
@@ -112,19 +116,20 @@ class Staged:
             else:
                 copy.by_torch()
         for device, copies in on_gpus.items():
-            stream = arena.side_stream(device)
-            stream.wait_stream(torch.cuda.current_stream(device))
-            with torch.cuda.stream(stream):
+            training, side = torch.cuda.current_stream(device), arena.side_stream(device)
+            side.wait_stream(training)
+            with torch.cuda.stream(side):
                 for copy in copies:
                     copy.by_torch()
-            self._events[device] = torch.cuda.Event(blocking=True)
-            self._events[device].record(stream)
+            self._events[training] = torch.cuda.Event(blocking=True)
+            self._events[training].record(side)
 
     def catch_up(self) -> None:
         """For the training thread: what it does from here on cannot reach the copy. It does not wait for a GPU."""
         self._share_the_copying(self._trainer_copies, self._writer_copies)
-        for device, event in self._events.items():
-            torch.cuda.current_stream(device).wait_event(event)
+        for training, event in self._events.items():
+            for stream in {training, torch.cuda.current_stream(training.device)}:
+                stream.wait_event(event)
 
     def value(self) -> Any:
         """For the writing thread. Its tensors are valid until the arena is used again."""

@@ -25,6 +25,7 @@ from composer_ft.team import Team
 
 RESUME_FILE = "resume.state"
 _OUTLINE_FILE = "outline.state"
+_SECONDS_A_TURN = 1.0
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Writer:
         self._flight: Flight | None = None
         self._fence: fence.Fence | None = None
         self._landing = Landing()
-        self._copies_optimizer_later = True
+        self._can_stage = self._copies_optimizer_later = True
         self._token: int | None = None
 
     @property
@@ -67,7 +68,7 @@ class Writer:
         state: State,
         snapshot: Snapshot,
         filename: str,
-        scores: dict[str, float],
+        notes: dict[str, Any],
         in_background: bool,
         after_commit: Callable[[], list[str]],
     ) -> None:
@@ -80,7 +81,8 @@ class Writer:
             return
         ledger, number = snapshot.state["callbacks"][payload.TRACKER]["ledger"], self._store.next_number
         live = (snapshot.payload, snapshot.resume, []) if shards is None else shards.take_content()
-        content = functools.cache(self._stage(state.optimizers[0], snapshot, live) if in_background else lambda: live)
+        staged = self._stage(state.optimizers[0], snapshot, live) if in_background and self._can_stage else None
+        content = functools.cache((lambda: live) if staged is None else staged.value)
         guard = self._fence
 
         def parts() -> list[Part]:
@@ -94,21 +96,27 @@ class Writer:
             return not landing.is_torn
 
         def work() -> None:
-            commit = Commit(self._store, number, token, json.loads(ledger), scores, flight.check)
+            commit = Commit(self._store, number, token, json.loads(ledger), notes, flight.check)
             writers, index = (Team(), None) if shards is None else (team, shards.index)
             landing.manifest = commit.run(writers, parts, is_sound, index)
             if landing.manifest is not None:
                 landing.seconds = flight.seconds
-                landing.warnings = after_commit()
+                landing.warnings += after_commit()
                 landing.complaint = self._complaint(Snapshot(*content()[:2]), number)
 
-        flight.start(work, in_background)
+        # With several ranks, the training thread has to keep in touch with the others even while it waits.
+        flight.start(work, on_a_thread=staged is not None or team.size > 1)
+        if staged is None and in_background:
+            flight.wait()
 
     def settle(self) -> Landing:
         """Wait for the save in flight. If it has failed anywhere, all ranks raise the same error."""
         flight, landing = self._flight, self._landing
         assert flight is not None
-        self.wait()
+        self._remove_fence()
+        # In short turns, as one long collective would time out, and would not notice a rank that has died.
+        while not all(self._team.each("Saving", lambda: flight.wait(_SECONDS_A_TURN))):
+            pass
         self._flight = None
         number = self._store.next_number if landing.manifest is None else landing.manifest.number
 
@@ -127,7 +135,7 @@ class Writer:
                 f"Checkpoint {number} is taken again, as something changed the optimizer's state while it was being "
                 "copied. From now on, training pauses for the whole copy."
             )
-        for message in first.warnings if self._team.rank == 0 else ():
+        for message in dict.fromkeys(one for each in landings for one in each.warnings if self._team.rank == 0):
             warn(message)
         if first.complaint is not None:
             raise CheckpointError(first.complaint)
@@ -135,9 +143,7 @@ class Writer:
 
     def wait(self) -> None:
         """Until this rank's part has ended. It takes no other rank's training thread."""
-        if self._fence is not None:
-            self._fence.remove()
-            self._fence = None
+        self._remove_fence()
         if self._flight is not None:
             self._flight.wait()
 
@@ -164,13 +170,20 @@ class Writer:
         self._token = (self._token + 1) % 2**32
         return f"{self._token:08x}"
 
-    def _stage(self, optimizer: torch.optim.Optimizer, snapshot: Snapshot, live: Any) -> Callable[[], Any]:
+    def _remove_fence(self) -> None:
+        if self._fence is not None:
+            self._fence.remove()
+            self._fence = None
+
+    def _stage(self, optimizer: torch.optim.Optimizer, snapshot: Snapshot, live: Any) -> Staged | None:
         landing = self._landing
         try:
             later = fence.movable_later(optimizer, snapshot.state["model"]) if self._copies_optimizer_later else {}
             staged = Staged(live, self._arena, later)
-        except Exception as error:  # It takes the way of any failed save, so that all ranks hear of it.
-            return functools.partial(_cannot_copy, error)
+        except Exception as error:  # If the fault is the state's, the write shows it to all ranks.
+            self._can_stage = False
+            landing.warnings.append(f"Training waits for each save from now on, as the state cannot be copied: {error}")
+            return None
 
         def catch_up() -> None:
             began = time.monotonic()
@@ -179,7 +192,7 @@ class Writer:
 
         if later:
             self._fence = fence.Fence(optimizer, list(later.values()), catch_up)
-        return staged.value
+        return staged
 
     def _complaint(self, snapshot: Snapshot, number: int) -> str | None:
         try:
@@ -188,13 +201,6 @@ class Writer:
         except CheckpointError as error:
             return str(error)
         return None
-
-
-def _cannot_copy(error: Exception) -> None:
-    cure = " If memory is short, pass save_in_background=False." * isinstance(
-        error, OSError | MemoryError | RuntimeError
-    )
-    raise CheckpointError(f"Cannot copy the state for a save: {error}.{cure}") from error
 
 
 def _part(role: str, name: str, value: Any) -> Part:

@@ -1,25 +1,31 @@
 """Saves that go on beside the training. The writing thread is held back, so that the steps always get ahead of it."""
 
 import copy
+import datetime
 import errno
 import gc
 import os
+import shutil
 import signal
 import threading
+import time
 import warnings
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 from composer.core import Callback
+from composer.utils import dist
 
 from composer_ft import CheckpointError, Preempted, ResumeWarning
 from composer_ft.checkpoint import flight, safe_load
+from composer_ft.checkpoint.commit import Commit
 from composer_ft.checkpoint.staging import Arena, Staged
 from composer_ft.data import ResumableLoader
 from tests import parts
 from tests.parts import Log, assert_same
-from tests.ranks import on_ranks
+from tests.ranks import exit_codes, on_ranks
 
 
 class HoldsTheWriter(Callback):
@@ -27,19 +33,15 @@ class HoldsTheWriter(Callback):
 
     def __init__(self, monkeypatch, steps=2):
         self.go, self.steps, self.is_holding, self.steps_beside_it = threading.Event(), steps, False, 0
-        value, wait = Staged.value, flight.Flight.wait
+        stage, value, wait = Staged.__init__, Staged.value, flight.Flight.wait
 
         def held(staged):
             self.go.wait()
             return value(staged)
 
-        def start(*arguments, start=flight.Flight.start):
-            self.is_holding |= arguments[-1]
-            start(*arguments)
-
         monkeypatch.setattr(Staged, "value", held)
-        monkeypatch.setattr(flight.Flight, "start", start)
-        monkeypatch.setattr(flight.Flight, "wait", lambda each: self.go.set() or wait(each))
+        monkeypatch.setattr(Staged, "__init__", lambda *given: vars(self).update(is_holding=True) or stage(*given))
+        monkeypatch.setattr(flight.Flight, "wait", lambda *given: self.go.set() or wait(*given))
 
     def batch_end(self, state, logger):
         self.steps_beside_it += self.is_holding and not self.go.is_set()
@@ -121,6 +123,61 @@ def test_nor_a_sharded_one(tmp_path, monkeypatch):
     for steps_beside_it, expected, found, first_step in on_ranks(2, script):
         assert (steps_beside_it, first_step) == (2, 3)
         assert_same(expected, found)
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As some libraries write one. Neither a hook nor a version counter sees a fused update."""
+
+    def __init__(self, parameters, lr):
+        self.base = torch.optim.AdamW(parameters, lr, fused=True)
+        self.state, self.param_groups, self.defaults = self.base.state, self.base.param_groups, self.base.defaults
+
+    def step(self, closure=None):
+        return self.base.step(closure)
+
+    def zero_grad(self, set_to_none=True):
+        self.base.zero_grad()
+
+    def state_dict(self):
+        return self.base.state_dict()
+
+
+def test_nor_through_an_optimizer_that_wraps_another(tmp_path, monkeypatch):
+    train(tmp_path / "foreground", optimizer=Wrapper, save_in_background=False)
+    train(tmp_path / "background", HoldsTheWriter(monkeypatch), optimizer=Wrapper)
+    assert_same(*(list(map(saved, parts.payloads(tmp_path / name))) for name in ("foreground", "background")))
+
+
+def test_without_the_memory_for_a_copy_training_waits_for_its_saves(folder, monkeypatch):
+    monkeypatch.setattr(Arena, "reserve", mock.Mock(side_effect=MemoryError("no room")))
+    with pytest.warns(ResumeWarning, match="waits for each save from now on.*no room"):
+        train(folder)
+    assert len(parts.payloads(folder)) == 3
+
+
+def test_an_old_checkpoint_that_cannot_be_deleted_stops_no_save(folder, monkeypatch):
+    monkeypatch.setattr(shutil, "rmtree", mock.Mock(side_effect=OSError(errno.EBUSY, "busy")))
+    with pytest.warns(ResumeWarning, match="Cannot delete old checkpoints"):
+        train(folder, save_interval="2ba", save_num_checkpoints_to_keep=1, keep_fit_ends=False)
+    assert [path.name for path in folder.glob("manifests/*")] == ["000004.json"]
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_slow_save_outlasts_the_ranks_timeout_but_not_a_dead_rank(folder, monkeypatch, dies):
+    def slow(*given):
+        if dist.get_global_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL) if dies else time.sleep(2.5)
+        return write(*given)
+
+    class Impatient(Callback):
+        def fit_end(self, state, logger):
+            torch.distributed.barrier()
+            torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2))  # noqa: SLF001
+
+    write = Commit._write  # noqa: SLF001
+    monkeypatch.setattr(Commit, "_write", slow)
+    codes = exit_codes(2, lambda: train(folder, Impatient(), sharded=True, save_interval="100ba"))
+    assert codes == ([1, -signal.SIGKILL] if dies else [0, 0])
 
 
 def test_a_change_through_a_kept_reference_is_seen_and_the_save_is_taken_again(tmp_path, monkeypatch):

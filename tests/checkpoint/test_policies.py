@@ -1,9 +1,11 @@
 """When to save by the wall clock, and what to keep."""
 
+import contextlib
 import datetime
 import json
 import signal
 import time
+import warnings
 
 import pytest
 import torch
@@ -154,3 +156,20 @@ def test_a_metric_that_does_not_exist_is_refused_before_the_first_step(folder):
     with pytest.raises(ValueError, match="Did you mean 'eval/Score'"):
         scored(folder, log := parts.Log(), keep_best=1, best_metric="eval/score", best_mode="min")
     assert log.steps == []
+
+
+BEST = {"keep_best": 2, "best_metric": "eval/Score", "best_mode": "min"}
+
+
+@pytest.mark.parametrize("slip", [{"best_metric": "eval/Scroe"}, {"best_metric": "evil/Score"}])
+def test_a_slip_in_the_metric_at_a_restart_deletes_none_of_the_best(folder, slip):
+    with pytest.raises(parts.Crash):
+        scored(folder, parts.Log(crash_at=10), **BEST)
+    with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
+        scored(folder, **BEST | slip)
+    assert [number for number, _ in scored(folder, **BEST)][:2] == [2, 7]
+
+
+def test_a_stop_after_the_last_evaluation_keeps_its_score(tmp_path):
+    test = KillTest(lambda folder, probe: [scores for _, scores in scored(folder, probe, **BEST)], tmp_path)
+    assert test.check(Kill("eval_end", 12, signal.SIGTERM)).returned[-1] == {"eval/Score": 8}

@@ -117,7 +117,8 @@ def test_status_and_verify_read_a_bucket_without_torch(bucket):
     on_ranks(1, lambda: script(bucket.url))
     program = (
         "import sys; from composer_ft.cli import main\n"
-        f"for name in ('status', 'verify'):\n try: main([name, '{bucket.url}'])\n except SystemExit as end: assert not end.code\n"
+        f"for name in ('status', 'verify'):\n try: main([name, '{bucket.url}'])\n"
+        " except SystemExit as end: assert not end.code\n"
         "assert not {'torch', 'numpy', 'boto3', 'pydantic'} & set(sys.modules)"
     )
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
