@@ -17,10 +17,12 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from composer_ft import ResumeWarning
+from composer_ft.checkpoint.staging import Arena
 from composer_ft.data import ResumableLoader
 from composer_ft.schedulers import over_fit
 from composer_ft.testing import Kill, KillTest
 from tests import parts
+from tests.checkpoint.test_background import saved
 from tests.curriculum.files import YAMLS, as_script
 from tests.ranks import on_ranks
 from tests.test_exceptions import Fails
@@ -255,3 +257,29 @@ def test_a_machine_without_a_gpu_reads_the_checkpoint_and_goes_on(folder, strate
 
     saved = in_a_fork(first)
     assert in_a_fork(second) == [8, 9, 10]
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, FUSED_ADAMW])
+def test_a_snapshot_is_pinned_and_whole_though_its_copy_is_slower_than_a_step(tmp_path, optimizer):
+    def slow_stream(arena, device):
+        stream = side_stream(arena, device)
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**9)  # noqa: SLF001
+        return stream
+
+    def reserve_and_look(arena, size, pinned):
+        block = reserve(arena, size, pinned)
+        are_pinned.append(torch.frombuffer(block, dtype=torch.uint8).is_pinned())
+        return block
+
+    def script():
+        for name in ("foreground", "background"):
+            trainer = on_gpu(tmp_path / name, optimizer=optimizer, save_in_background=name == "background")
+            with mock.patch.multiple(Arena, side_stream=slow_stream, reserve=reserve_and_look):
+                trainer.fit(train_dataloader=data(), duration="7ba")
+            trainer.close()
+        return are_pinned
+
+    are_pinned, side_stream, reserve = [], Arena.side_stream, Arena.reserve
+    assert in_a_fork(script) == [True] * 3
+    parts.assert_same(*(list(map(saved, parts.payloads(tmp_path / name))) for name in ("foreground", "background")))
