@@ -1,6 +1,7 @@
 """The model, data and optimizer that every trainer gets: residual linear layers under AdamW."""
 
 import contextlib
+import inspect
 import math
 import sys
 import time
@@ -12,6 +13,7 @@ import composer
 import torch
 from composer.core import Event, State
 from composer.models import ComposerModel
+from composer.utils import collect_env
 from torch.utils.data import DataLoader, Dataset
 
 import composer_ft
@@ -118,6 +120,9 @@ def saving(folder: object, interval: str | Collection[int]) -> dict[str, Any]:
 
 def fit(way: str, workload: Workload, network: Network, optimizer: AdamW, **arguments: Any) -> None:
     """Build composer_ft's trainer or Composer's, fit until the end or ``Stopped``, and close it."""
+    if not way.startswith(OURS):  # Composer as it ships: importing composer_ft spares its saves these scans.
+        for name in ("get_composer_commit_hash", "get_cpu_count"):
+            setattr(collect_env, name, inspect.unwrap(getattr(collect_env, name)))
     defaults = {"max_duration": f"{ENDLESS}ba", **({"save_in_background": False} if way == FOREGROUND else {})}
     trainer = (composer_ft.Trainer if way.startswith(OURS) else composer.Trainer)(
         model=ForComposer(network),

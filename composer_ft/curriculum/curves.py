@@ -16,7 +16,7 @@ from composer_ft.curriculum.lengths import Amount, Shape
 from composer_ft.curriculum.names import is_import_path
 from composer_ft.curriculum.schema import Part
 from composer_ft.curriculum.source import Keys, Source
-from composer_ft.curriculum.values import span_of
+from composer_ft.curriculum.values import parse_span
 from composer_ft.spelling import training_time
 
 Scheduler = Callable[..., float]
@@ -64,7 +64,7 @@ def build_scheduler(source: Source, keys: Keys, part: Part, end: Span, shape: Sh
             or time.endswith(("ep", "ba") if unit == "ba" else unit)
         ):
             return value
-        if (converted := shape.converted(span_of(time), unit)) is None:
+        if (converted := shape.converted(parse_span(time), unit)) is None:
             raise source.error((*keys, *path), f"{value} cannot be counted in {unit} on this data")
         return str(converted)
 

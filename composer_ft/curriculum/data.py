@@ -12,7 +12,7 @@ from composer_ft.curriculum.lengths import Shape
 from composer_ft.curriculum.parts import Context
 from composer_ft.curriculum.schema import Curriculum, Stage
 from composer_ft.curriculum.source import Keys, Source
-from composer_ft.curriculum.values import span_of
+from composer_ft.curriculum.values import parse_span
 from composer_ft.data import Mixture, ResumableLoader, randomness
 from composer_ft.data.identity import length_of
 from composer_ft.data.libraries import is_mosaic_stream
@@ -65,7 +65,7 @@ class Data:
         if not stage.is_mixture:
             return Shape(size, samples, sample_tokens)
         shape = Shape(size, -(-samples // size) * size, sample_tokens)  # A mixture is endless: no batch need be short.
-        length = shape.length_of(span_of(stage.duration))
+        length = shape.length_of(parse_span(stage.duration))
         assert length is not None
         return Shape(size, length.samples, sample_tokens) if stage.ramps else shape
 

@@ -13,7 +13,7 @@ from composer_ft.callbacks import FitTracker
 from composer_ft.curriculum.edits import early_stop_words
 from composer_ft.curriculum.schema import Curriculum, EarlyStop
 from composer_ft.curriculum.source import Source
-from composer_ft.curriculum.values import span_of
+from composer_ft.curriculum.values import parse_span
 from composer_ft.notices import say
 from composer_ft.spelling import unknown
 
@@ -76,7 +76,7 @@ class StageStopper(Callback):
                 "score": score,
                 "at": {unit: now.count(unit) for unit in ("ep", "ba", "sp", "tok")},
             }
-        patience = settings.patience and span_of(settings.patience)
+        patience = settings.patience and parse_span(settings.patience)
         if settings.target is not None and score >= rule.sign * settings.target:
             why = f"has reached {value:.4g}"
         elif patience and now.count(patience.unit) - self._best["at"][patience.unit] >= patience.value:

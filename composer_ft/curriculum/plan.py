@@ -21,7 +21,7 @@ from composer_ft.curriculum.lengths import Amount, Shape
 from composer_ft.curriculum.parts import Context
 from composer_ft.curriculum.schema import Curriculum, Part, Stage
 from composer_ft.curriculum.source import Keys, Source
-from composer_ft.curriculum.values import span_of
+from composer_ft.curriculum.values import parse_span
 from composer_ft.data.finished import FinishedData
 from composer_ft.ledger import FitRecord, Ledger
 from composer_ft.notices import some, warn
@@ -152,7 +152,7 @@ class Plan:
         parts = [*self.curriculum.algorithms, *stage.algorithms, self.curriculum.scheduler, stage.scheduler]
         counts_tokens = any(curves.unit_of(part) == "tok" for part in parts)
         shape = self.data.shape_of(index, counts_tokens)
-        duration = Span(shape.epoch_batches or 0, "ba") if stage.ramps else span_of(stage.duration)
+        duration = Span(shape.epoch_batches or 0, "ba") if stage.ramps else parse_span(stage.duration)
         return PlannedStage(stage, record, self.data.train_loader(stage, shape), shape, duration, goes_on)
 
     def _run_scheduler(self) -> curves.Scheduler | None:
@@ -221,7 +221,7 @@ def _passed(stage: Stage, record: FitRecord, goes_on: bool, next_goes_on: bool) 
     size, batches = record.setup["batch_size"]["global batch size"], record.epoch_length
     shape = Shape(size, batches and batches * size, done.token // max(done.sample, 1))
     loader = FinishedData(batches, next_goes_on)
-    return PlannedStage(stage, record, loader, shape, span_of(setup["duration"]["duration"]), goes_on)
+    return PlannedStage(stage, record, loader, shape, parse_span(setup["duration"]["duration"]), goes_on)
 
 
 def _why_unknown(planned: PlannedStage) -> str | None:

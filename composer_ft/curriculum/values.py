@@ -94,7 +94,7 @@ Positive = Annotated[int, Field(gt=0)]
 Microbatch = Annotated[Any, BeforeValidator(_microbatch, json_schema_input_type=int | Literal["auto"] | None)]
 
 
-def span_of(time: str) -> Span:
+def parse_span(time: str) -> Span:
     """Of a time that has been checked, such as ``10ep``."""
     unit = time.lstrip("0123456789")
     return Span(int(time.removesuffix(unit)), unit)
