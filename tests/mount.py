@@ -91,7 +91,7 @@ def patched_mount(folder, refusal=errno.EPERM):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("rename", "replace", "link", "symlink"):
             refuse(os, name, lambda source, target, *_: is_inside(target))
-        for name in ("truncate", "ftruncate", "posix_fadvise"):
+        for name in ("truncate", "ftruncate"):
             if hasattr(os, name):
                 refuse(os, name, lambda target, *_: is_inside(target))
         for name in ("lockf", "flock"):

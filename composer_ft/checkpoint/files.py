@@ -218,12 +218,7 @@ class _EagerWriter:
                 return
             self._sync.result()
         self._syncer = self._syncer or ThreadPoolExecutor(1)
-        self._sent, self._sync = self._written, self._syncer.submit(self._sync_and_forget, self._written)
-
-    def _sync_and_forget(self, size: int) -> None:
-        os.fdatasync(self._descriptor)
-        with contextlib.suppress(OSError):  # The cache is better spent on the training data.
-            os.posix_fadvise(self._descriptor, 0, size, os.POSIX_FADV_DONTNEED)
+        self._sent, self._sync = self._written, self._syncer.submit(os.fdatasync, self._descriptor)
 
 
 def _link(partial: Path, path: Path) -> bool:

@@ -11,7 +11,7 @@ from composer_ft.history.summary import Summary
 
 _WIDTH, _LEFT, _RIGHT = 1000, 72, 984
 _STAGES, _STARTS, _SAVES = 8, 38, 64
-_CURVES = (("loss", 1, 96, 200), ("rate", 2, 324, 110))
+_CURVES = (("loss", 1, 110, 180), ("rate", 2, 324, 110))
 """A name, its column in a trace, and the top and height of its panel."""
 _BOTTOM = 434
 _PIXELS_A_LETTER = 7
@@ -28,7 +28,7 @@ def by_step(summary: Summary, traces: Sequence[dict[str, Any]]) -> str:
         is_open = fit is summary.fits[-1] and not fit.finished
         left, right = x(fit.first_step), x(last if is_open else fit.first_step + fit.steps)
         parts.append(_box(left, right, _STAGES, _BOTTOM - _STAGES, f"stage{number % 2}", fit.title))
-        parts.append(_label_within(left, right, _STAGES + 17, fit.title))
+        parts.append(_label_within(left, right, _STAGES + 17, fit.name or fit.title))
     for number, start, trace in trained:
         first, tip = start.first_step or 0, _tip(number, start)
         parts.append(_box(x(first), x(first + start.kept), _STARTS, 12, "kept", tip))
@@ -68,7 +68,7 @@ def _panel(name: str, column: int, top: int, height: int, x: Scale, curves: list
         return [*parts, _text((_LEFT + _RIGHT) / 2, top + height / 2, "not recorded", "middle")]
     low, high = min(0, *values), max(values)
     y = _scale(low, high, top + height, top + 6)
-    for value in _round_numbers(low, high, 4):
+    for value in _round_numbers(low, high, 5):
         parts.append(f'<path class="grid" d="M{_LEFT} {y(value):.1f}H{_RIGHT}"/>')
         parts.append(_text(_LEFT - 8, y(value) + 4, f"{value:.3g}", "end"))
     kept: list[Any] = []

@@ -23,6 +23,7 @@ _STARTS_WITHOUT_PROGRESS = 3
 @dataclass(frozen=True)
 class FitProgress:
     title: str
+    name: str | None
     finished: bool
     stopped_early: bool
     duration: str
@@ -173,6 +174,7 @@ def _progress(record: FitRecord, index: int) -> FitProgress:
     fraction = done / (done + left) if left else record.elapsed.count(length.unit) / max(length.value, 1)
     return FitProgress(
         record.title(index),
+        record.name,
         record.finished,
         record.stopped_early,
         str(length),
