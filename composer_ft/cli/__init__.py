@@ -2,7 +2,7 @@
 
 import click
 
-from composer_ft.cli import export, plan, report, rewind, run, schema, status, verify
+from composer_ft.cli import export, init, plan, report, rewind, run, schema, status, verify
 
 
 @click.group()
@@ -12,6 +12,7 @@ def main() -> None:
 
 
 for command in (
+    init.init,
     run.run,
     plan.plan,
     export.export,

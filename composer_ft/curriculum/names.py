@@ -24,6 +24,7 @@ KNOWN: dict[str, dict[str, str]] = {
     "parallelism": {name.lower(): f"composer.utils.parallelism.{name}Config" for name in ("FSDP", "FSDP2", "TP")},
     "dataset": {
         "digits": f"{_PARTS}.toys.digits",
+        "spirals": f"{_PARTS}.toys.spirals",
         "text": f"{_PARTS}.text.text",
         "hf": f"{_PARTS}.hf_data.dataset",
         "image_folder": f"{_PARTS}.vision.image_folder",

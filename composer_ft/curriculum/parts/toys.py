@@ -1,5 +1,7 @@
-"""A small model and a small dataset, with which a curriculum trains in seconds."""
+"""A small model and small datasets, with which a curriculum trains in seconds."""
 
+import math
+import random
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Literal
@@ -11,6 +13,8 @@ from torch.utils.data import TensorDataset
 
 _HELD_OUT_EVERY = 5
 _DARKEST_PIXEL = 16
+_ARMS = 3
+_SCATTER = 0.08
 
 
 def mlp(in_features: int, num_classes: int, hidden: Sequence[int] = (128,), dropout: float = 0.0) -> ComposerClassifier:
@@ -34,3 +38,18 @@ def digits(split: Literal["train", "held_out"] = "train", classes: Sequence[int]
     is_held_out = torch.arange(len(labels)) % _HELD_OUT_EVERY == 0
     chosen = (is_held_out == (split == "held_out")) & torch.isin(labels, torch.tensor(list(classes)))
     return TensorDataset(pixels[chosen].float() / _DARKEST_PIXEL, labels[chosen])
+
+
+def spirals(turns: float = 1.5, samples: int = 1024, seed: int = 0) -> TensorDataset:
+    """Points on three arms that wind around each other; the label is the arm. More turns are harder to learn."""
+    if not isinstance(turns, int | float) or not 0 < turns < math.inf:
+        raise ValueError(f"turns must be a number above 0, not {turns!r}")
+    if not isinstance(samples, int) or samples < 1:
+        raise ValueError(f"samples must be a whole number above 0, not {samples!r}")
+    draw, labels, points = random.Random(seed), torch.arange(samples) % _ARMS, []
+    for arm in labels.tolist():
+        along = turns * draw.random()
+        radius, angle = 0.3 + 2 * along, math.tau * (along + arm / _ARMS)
+        # Rounded, so that a restart on a machine with another sine finds the same data.
+        points.append([round(radius * wave(angle) + draw.gauss(0, _SCATTER), 3) for wave in (math.cos, math.sin)])
+    return TensorDataset(torch.tensor(points), labels)

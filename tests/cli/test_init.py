@@ -1,0 +1,54 @@
+"""``tests/test_installs.py`` trains what ``init`` writes."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+from composer_ft.cli import common
+from composer_ft.curriculum import edits
+from composer_ft.curriculum.parts.toys import spirals
+from tests.curriculum.files import command
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.yaml", "new/folder/b.yml", "my ${first} 'run'.yaml", "2024.yaml", "-größe"])
+def test_the_printed_commands_fit_the_file(name):
+    printed = [shlex.split(line, comments=True) for line in command("init", "--", name).output.splitlines()[1:]]
+    assert [words[:2] for words in printed] == [["composer-ft", each] for each in ("run", "status", "drill")]
+    (file,), (folder,), (drilled,) = (words[2:] for words in printed)
+    assert Path(file) == Path(drilled) == Path(name)
+    assert not file.startswith("-")
+    assert edits.folder_of(common.read(Path(file), ())[1]) == folder
+
+
+def test_two_files_do_not_share_a_run():
+    assert len({re.search(r"status (\S+)", command("init", name).output)[1] for name in ("a.yaml", "b.yaml")}) == 2
+
+
+@pytest.mark.parametrize(("name", "cause"), [("mine", "mine exists"), ("mine/a.yaml", "Cannot write"), (".", "direct")])
+def test_nothing_is_overwritten(name, cause):
+    Path("mine").write_text("precious")
+    result = command("init", name)
+    assert result.exit_code != 0
+    assert cause in result.output
+    assert Path("mine").read_text() == "precious"
+
+
+def test_the_spirals_depend_on_their_seed_alone():
+    """Saved runs were trained on these points."""
+    points = spirals(samples=3).tensors[0]
+    assert torch.equal(points, torch.tensor([[-0.291, 2.734], [-0.272, -1.066], [1.424, -2.131]]))
+    assert not torch.equal(points, spirals(samples=3, seed=1).tensors[0])
+
+
+@pytest.mark.parametrize(("argument", "value"), [("turns", 0), ("turns", "two"), ("samples", 0), ("samples", 2.5)])
+def test_the_spirals_name_a_wrong_argument(argument, value):
+    with pytest.raises(ValueError, match=f"{argument} must be"):
+        spirals(**{argument: value})
