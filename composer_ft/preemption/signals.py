@@ -64,7 +64,7 @@ class Listener:
         if threading.current_thread() is not threading.main_thread():
             say("Signals cannot make this run save, as it is not on the main thread.")
             return
-        if self.is_answered:
+        if self.is_answered or self._has_ended_an_earlier_cell():
             self.received = self._interrupted_at = None
         self.has_stopped = self.is_answered = False
         self._cancel_timer()
@@ -91,7 +91,7 @@ class Listener:
     def stop(self, reason: str, outcome: str) -> BaseException:
         """What to raise to end the run."""
         self.mark_stopped()
-        say(f"Stopped by {reason}. {outcome} Run the same command again to go on.")
+        say(f"Stopped by {reason}. {outcome} Run the {'cell' if in_notebook() else 'same command'} again to go on.")
         if self.received is signal.SIGINT and in_notebook():
             return KeyboardInterrupt()
         return Preempted(reason)
@@ -108,6 +108,10 @@ class Listener:
             self._timer = threading.Timer(_WAIT_FOR_THE_NEXT_FIT, self._ring, [self.received])
             self._timer.daemon = True
             self._timer.start()
+
+    def _has_ended_an_earlier_cell(self) -> bool:
+        """An interrupt outside a fit, as in an evaluation, is meant for its own cell and not for the next fit."""
+        return self.received is signal.SIGINT and in_notebook() and signal.getsignal(signal.SIGINT) != self._handle
 
     def _ring(self, number: int) -> None:
         self._is_overdue, self._interrupted_at = True, None
