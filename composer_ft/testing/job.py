@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import random
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -20,14 +21,18 @@ from composer_ft.data.shared_memory import remove_stale_segments
 
 
 class Job:
-    """Runs ``function(rank)`` on each rank. All its processes form one group, which ends with the block."""
+    """Runs ``function(rank)`` on each rank. All its processes form one group, which ends with the block.
+
+    Without a ``rendezvous`` file, the ranks are left to connect by themselves, as under a launcher.
+    """
 
     def __init__(
-        self, function: Callable[[int], None], ranks: int, outputs: Sequence[Path] | None, rendezvous: Path
+        self, function: Callable[[int], None], ranks: int, outputs: Sequence[Path] | None, rendezvous: Path | None
     ) -> None:
         self._function, self._ranks, self._outputs, self._rendezvous = function, ranks, outputs, rendezvous
         self.processes: list[multiprocessing.process.BaseProcess] = []
         self.group = 0
+        self._port = _free_port() if rendezvous is None and ranks > 1 else None
 
     def __enter__(self) -> "Job":
         # These are slow the first time in a process, so do them before the fork. Nothing here may start CUDA.
@@ -82,5 +87,14 @@ class Job:
             os.environ.update({name: str(value) for name, value in place.items()})
             if sys.platform == "linux":
                 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-            torch.distributed.init_process_group("gloo", self._rendezvous.as_uri(), world_size=size, rank=rank)
+            if self._rendezvous is None:
+                os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(self._port))
+            else:
+                torch.distributed.init_process_group("gloo", self._rendezvous.as_uri(), world_size=size, rank=rank)
         self._function(rank)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,228 @@
+"""A drill passes a sound job, and names the cause in one with a planted fault."""
+
+import itertools
+import os
+import shutil
+import time
+
+import composer
+import numpy as np
+import pytest
+import torch
+from composer.algorithms import EMA, MixUp
+from composer.callbacks import SpeedMonitor
+from composer.core import Algorithm, Callback, Event
+from composer.models import ComposerClassifier
+from composer.optim import CosineAnnealingScheduler
+from torch import nn
+from torch.utils.data import DataLoader
+
+from composer_ft.drill.verdict import Failure, Verdict
+from composer_ft.schedulers import over_fit
+from composer_ft.testing import drill
+from tests import parts
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def train(*callbacks, loader=None, folder="run", schedulers=None, **options):
+    trainer = parts.trainer(folder, *callbacks, **options)
+    trainer.fit(train_dataloader=loader or parts.loader(400), duration="100ep", schedulers=schedulers)
+
+
+def with_layer(layer):
+    torch.manual_seed(0)
+    return ComposerClassifier(nn.Sequential(nn.Linear(parts.FEATURES, parts.CLASSES), layer), parts.CLASSES)
+
+
+class Harmless(Callback):
+    """A timer, a cache, scratch values and a count that is saved."""
+
+    def __init__(self):
+        self.began, self.seconds, self.table, self.count = time.time(), [], None, 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+    def batch_end(self, state, logger):
+        self.seconds.append(time.time() - self.began)
+        self.table = torch.arange(3) if self.table is None else self.table
+        self.count += 1
+
+    def eval_start(self, state, logger):
+        self.outputs = []
+
+    def eval_batch_end(self, state, logger):
+        self.outputs.append(state.outputs)
+
+
+class Patience(Callback):
+    """It would act long after the drill's last step."""
+
+    waited = 0
+
+    def batch_end(self, state, logger):
+        self.waited += 1
+        if self.waited == 1000:
+            state.stop_training()
+
+
+class Best(Callback):
+    def __init__(self):
+        self.best = 0
+
+    def batch_end(self, state, logger):
+        self.best = max(self.best, int(state.timestamp.batch))
+
+
+class Ramp(Algorithm):
+    def __init__(self):
+        self.scale = 1.0
+
+    def match(self, event, state):
+        return event is Event.AFTER_LOSS
+
+    def apply(self, event, state, logger):
+        self.scale *= 0.9
+        state.loss *= self.scale
+
+
+class Centre(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(()), persistent=False)
+
+    def forward(self, inputs):
+        self.mean.lerp_(inputs.detach().mean(), 0.5)
+        return inputs * (1 + self.mean.item())
+
+
+class Warms(nn.Module):
+    _calls = 0
+
+    def forward(self, inputs):
+        self._calls += 1
+        return inputs * self._calls
+
+
+class Drifting(parts.Numbered):
+    def __getitem__(self, index):
+        self.reads = getattr(self, "reads", 0) + 1
+        features, label = super().__getitem__(index)
+        return features + self.reads, label
+
+
+class Unseeded(parts.Numbered):
+    def __getitem__(self, index):
+        return super().__getitem__(np.random.default_rng().integers(len(self)))
+
+
+class LosesMoments(torch.optim.AdamW):
+    def load_state_dict(self, state):
+        super().load_state_dict({**state, "state": {}})
+
+
+def draws_once():
+    calls = itertools.count()
+
+    class DrawsOnce(Callback):
+        def batch_start(self, state, logger):
+            if not next(calls):
+                torch.rand(1)
+
+    return DrawsOnce()
+
+
+def counts_for_the_rate():
+    calls = itertools.count(1)
+
+    class Decay(Callback):
+        def before_dataloader(self, state, logger):
+            state.optimizers[0].param_groups[0]["lr"] = 1 / next(calls)
+
+    return Decay()
+
+
+def clears_its_folder():
+    shutil.rmtree("run", ignore_errors=True)
+    train()
+
+
+def unseeded_model():
+    train(net=ComposerClassifier(nn.Linear(parts.FEATURES, parts.CLASSES), parts.CLASSES))
+
+
+def stock_trainer():
+    composer.Trainer(model=parts.model(), train_dataloader=parts.loader(), max_duration="1ep").fit()
+
+
+def test_a_sound_job_passes_and_leaves_nothing(tmp_path):
+    def job():
+        algorithms = [EMA(half_life="2ba"), MixUp(interpolate_loss=True)]
+        options = {"algorithms": algorithms, "eval_dataloader": parts.loader(4000), "eval_interval": "1000ba"}
+        trainer = parts.trainer("run", Harmless(), SpeedMonitor(), net=parts.model(norm=nn.BatchNorm1d), **options)
+        for first, duration in ((0, "100ep"), (400, "5000ba")):
+            loader, cosine = parts.loader(400, first, augment=True), over_fit(CosineAnnealingScheduler())
+            trainer.fit(train_dataloader=loader, duration=duration, schedulers=cosine)
+
+    assert drill(job, scratch=tmp_path).startswith("Passed: after 10 restarts, 12 steps in 2 fits")
+    assert not list(tmp_path.iterdir())
+
+
+WRONG = {
+    "callback": (lambda: train(Patience()), r"step 2 of fit 1, the callback state Patience.waited was not restored"),
+    "best so far": (lambda: train(Best()), "Best.best was not restored: 0 instead of 1"),
+    "algorithm": (lambda: train(algorithms=Ramp()), r"Ramp.scale was not restored: 1.0 instead of 0.9.\nIts effect"),
+    "buffer": (lambda: train(net=with_layer(Centre())), r"buffer state module.1.mean was not(.|\n)*persistent=True"),
+    "module": (lambda: train(net=with_layer(Warms())), "module state Warms._calls"),
+    "data": (lambda: train(loader=DataLoader(Drifting(), 4)), "In step 2 of fit 1, the data differs"),
+    "rng": (lambda: train(draws_once()), r"In step 2 of fit 1, the RNG differs \(torch\)"),
+    "rate": (lambda: train(counts_for_the_rate()), r"step 2 of fit 1, the learning rate differs .*1.0 instead of 0.5"),
+    "optimizer": (lambda: train(optimizer=LosesMoments), r"Before step 2 of fit 1, the optimizer's state differs"),
+    "new folder": (lambda: train(folder=f"run-{os.getpid()}"), "Keep save_folder the same"),
+    "cleared folder": (clears_its_folder, "began again before step 1 .*\n.*Do not clear"),
+    "stock": (stock_trainer, "from composer_ft import Trainer"),
+    "no folder": (lambda: train(folder=None), "has no save_folder"),
+    "no autoresume": (lambda: train(autoresume=False), "has no autoresume"),
+}
+NOT_DETERMINISTIC = {
+    "model": (unseeded_model, r"before step 1 of fit 1, the weights differ(.|\n)*before building the model"),
+    "data": (lambda: train(loader=DataLoader(Unseeded(400), 4)), "in step 1 of fit 1, the data differs"),
+}
+UNDRILLABLE = {
+    "error": (lambda: 1 / 0, r"Without any kill, it failed with exit code 1(.|\n)*ZeroDivisionError"),
+    "no fit": (lambda: parts.trainer("run"), r"never calls fit\(\)"),
+}
+
+
+@pytest.mark.parametrize(
+    ("verdict", "job", "finding"),
+    [
+        pytest.param(verdict, *case, id=f"{verdict.name.lower()}-{name}")
+        for verdict, cases in zip(Verdict, (WRONG, NOT_DETERMINISTIC, UNDRILLABLE), strict=True)
+        for name, case in cases.items()
+    ],
+)
+def test_a_fault_is_named_and_its_runs_are_kept(tmp_path, verdict, job, finding):
+    with pytest.raises(Failure, match=finding) as caught:
+        drill(job, steps=3, scratch=tmp_path)
+    assert caught.value.verdict is verdict
+    (kept,) = tmp_path.iterdir()
+    assert str(kept) in str(caught.value) and (kept / "straight/launch-1.log").exists()
+
+
+def test_a_fault_of_one_rank_is_found_past_what_is_ignored(tmp_path):
+    def job():
+        rank = int(os.environ["RANK"])
+        dataset = (Drifting if rank else parts.Numbered)(40)
+        sampler = torch.utils.data.DistributedSampler(dataset, 2, rank)
+        train(Best(), loader=DataLoader(dataset, 4, sampler=sampler))
+
+    with pytest.raises(AssertionError, match="On rank 1: In step 2 of fit 1, the data differs"):
+        drill(job, steps=3, nproc=2, ignore=["Best"], scratch=tmp_path)
