@@ -42,4 +42,5 @@ def strikes_for(moments: Sequence[Moment]) -> list[Strike]:
     first("a kill before a fit's end is saved", "kill", lambda each: each.event == "fit_end")
     first("a kill between two fits", "kill", lambda each: each.event == RETURNED and each.fit < fits[-1])
     first("a kill after the last fit", "kill", lambda each: each == moments[-1])
-    return [Strike(title, how, frozenset(moments[index:])) for index, title, how in sorted(chosen)]
+    chosen.sort(key=lambda each: each[0])
+    return [Strike(title, how, frozenset(moments[index:])) for index, title, how in chosen]

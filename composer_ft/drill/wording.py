@@ -42,7 +42,7 @@ _KERNELS = (
     "seed, or for a use of the clock."
 )
 _BETWEEN_STRAIGHT_RUNS = {
-    "data": "Seed whatever builds, splits or augments the data, such as np.random.default_rng(seed), and sort file lists.",
+    "data": "Seed whatever builds, splits or augments the data, as in default_rng(seed), and sort lists of files.",
     "RNG": "Pass seed= to the Trainer, and seed nothing from the clock.",
     "rate": "Compute the rate from state.timestamp's batches, samples or tokens, not from the wall clock.",
 }

@@ -40,12 +40,12 @@ CURRICULUM = """
 run_name: toy
 save_folder: s3://their-bucket/run
 global_train_batch_size: 4
-model: {name: tests.parts:model}
+model: {name: tests.parts.model}
 optimizer: {name: adamw, lr: 0.01}
 scheduler: {name: cosine_with_warmup, t_warmup: 0.05dur}
 datasets:
-  one: {name: tests.parts:Numbered, length: 400}
-  two: {name: tests.parts:Numbered, length: 200, first: 400, augment: true}
+  one: {name: tests.parts.Numbered, length: 400}
+  two: {name: tests.parts.Numbered, length: 200, first: 400, augment: true}
 eval_datasets: [two]
 loggers: {file: {filename: log.txt}}
 export: {safetensors: model.safetensors}
