@@ -24,8 +24,9 @@ class Upload(BaseException):
 
 def caches(more: Iterable[str]) -> list[str]:
     """Folders of downloads and compiled kernels, which would be slow to fill again and hold no result."""
-    named = [os.environ.get("XDG_CACHE_HOME") or "~/.cache", "~/.triton", *map(os.getenv, _CACHE_VARIABLES), *more]
+    named = [os.environ.get("XDG_CACHE_HOME") or "~/.cache", *map(os.getenv, _CACHE_VARIABLES), *more]
     folders = [Path(each).expanduser().absolute() for each in named if each]
+    folders = [folder for folder in folders if not Path.cwd().is_relative_to(folder)]
     for folder in folders:
         with contextlib.suppress(OSError):  # The kernel's rules can only name what exists.
             folder.mkdir(parents=True, exist_ok=True)

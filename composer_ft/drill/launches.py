@@ -83,6 +83,7 @@ class Launcher:
             os.environ.pop(name, None)
         os.environ.update(COMPOSER_FT_DRILL="1", WANDB_MODE="disabled", TMPDIR=self.temporary)
         os.environ["MLFLOW_TRACKING_URI"] = (run / "files" / "mlruns").as_uri()
+        os.environ["TRITON_CACHE_DIR"] = f"{self.temporary}/triton"
         tempfile.tempdir, sys.dont_write_bytecode = self.temporary, True
         writable = [str(run), self.temporary, "/dev", "/proc", *confinement.caches(self.task.caches)]
         pen.write("confined", confinement.forbid_writes(but=writable))

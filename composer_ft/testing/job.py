@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torchmetrics
 from composer.utils import collect_env
 
 from composer_ft.data.shared_memory import remove_stale_segments
@@ -39,6 +40,7 @@ class Job:
         collect_env.get_cpu_model()
         collect_env.get_composer_commit_hash()
         importlib.import_module("composer.algorithms")
+        torchmetrics.MeanMetric()
         gc.freeze()  # Or the child's first collection would copy every page.
         try:
             for rank in range(self._ranks):
