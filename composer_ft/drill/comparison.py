@@ -32,7 +32,8 @@ def first_difference(straight: Sequence[Look], looks: Sequence[Look], ignored: C
     used: dict[str, Difference] = {}
     for expected, found in _aligned(straight, looks):
         if expected is None or expected.moment != found.moment:
-            course = Difference(found.moment, COURSE, (), expected and expected.moment.event, found.moment.event)
+            due = None if expected is None else expected.moment.event
+            course = Difference(found.moment, COURSE, (), due, found.moment.event)
             return _blamed(course, used)
         effect = _in_parts(expected, found)
         for name, before in stale.items():

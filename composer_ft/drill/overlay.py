@@ -104,6 +104,7 @@ class Overlay:
         return self._to_write(path)
 
     def _deleting(self, delete: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(delete)
         def in_the_scratch(path: Any, *args: Any, **kwargs: Any) -> None:
             if kwargs.get("dir_fd") is not None:  # From within rmtree.
                 with contextlib.suppress(OSError):

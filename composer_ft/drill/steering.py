@@ -34,13 +34,8 @@ _STARTS_OVER = (
 
 class Steering:
     def __init__(self, steps: int, saves_often: bool, overlay: Overlay, witness: Witness, pen: Pen) -> None:
-        self._steps, self._saves_often, self._overlay, self._witness, self._pen = (
-            steps,
-            saves_often,
-            overlay,
-            witness,
-            pen,
-        )
+        self._steps, self._saves_often = steps, saves_often
+        self._overlay, self._witness, self._pen = overlay, witness, pen
         self._fits = 0
         self._training: State | None = None
         self._folders: dict[str, str] = {}

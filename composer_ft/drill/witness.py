@@ -20,7 +20,9 @@ from composer_ft.drill.strikes import Strike
 
 _WITH_TENSORS = ("before_dataloader", "batch_end", RETURNED)
 _WITH_DATA = ("after_dataloader", "eval_batch_start")
-_EVENTS = (*_WITH_TENSORS, *_WITH_DATA, "epoch_start", "epoch_end", "eval_start", "eval_batch_end", "fit_end")
+_BEFORE_A_SAVE = ("batch_checkpoint", "epoch_checkpoint")
+_EDGES = ("epoch_start", "epoch_end", "eval_start", "eval_batch_end", "fit_end")
+_EVENTS = (*_WITH_TENSORS, *_WITH_DATA, *_BEFORE_A_SAVE, *_EDGES)
 
 
 class Witness:
