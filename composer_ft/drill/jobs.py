@@ -87,7 +87,7 @@ def _curriculum(file: Path, overrides: Sequence[str]) -> Task:
     def run(folder: Path) -> None:
         from composer_ft.curriculum.run import run as run_curriculum
 
-        own = {"save_folder": str(folder), "export": None, "loggers": [], "progress_bar": False}
+        own: dict[str, object] = {"save_folder": str(folder), "export": None, "loggers": [], "progress_bar": False}
         run_curriculum(found, curriculum.model_copy(update=own))
 
     return Task(run, (curriculum.cache_dir,) if curriculum.cache_dir else ())

@@ -62,7 +62,7 @@ class Steering:
     def _arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         # A Preemption of the job's own could poll the cloud, or stop the drill at its time limit.
         left_out = (loggers.LoggerDestination, Preemption, CheckpointSaver)
-        own = {
+        own: dict[str, Any] = {
             "loggers": [each for each in ensure_tuple(given.get("loggers")) if isinstance(each, _HARMLESS_LOGGERS)],
             "callbacks": [each for each in ensure_tuple(given.get("callbacks")) if not isinstance(each, left_out)],
             "profiler": None,
