@@ -80,7 +80,8 @@ def _rates(state: State) -> dict[str, str]:
 def _tensors(state: State, memory: dict[str, str]) -> dict[str, dict[str, str]]:
     """Non-persistent buffers go to ``memory``, as they may be caches."""
     parallel.reshard(state)
-    parameters, buffers, moments = optimizer.named_parameters(state), {}, {}
+    parameters, buffers = optimizer.named_parameters(state), {}
+    moments: dict[str, str] = {}
     model = optimizer.bare_model(state)
     saved = None if state.fsdp_config is not None else model.state_dict().keys()
     for name, buffer in model.named_buffers():
