@@ -33,6 +33,7 @@ soak: .venv/.test
 	$(BIN)/python -m tests.soak $(ARGS)
 
 benchmark: .venv/.benchmark
+	$(BIN)/python benchmarks/exactness.py
 	$(BIN)/python benchmarks/saves.py
 	$(BIN)/python benchmarks/goodput.py
 	$(BIN)/python benchmarks/data_resume.py

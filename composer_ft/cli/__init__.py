@@ -2,7 +2,7 @@
 
 import click
 
-from composer_ft.cli import export, init, plan, report, rewind, run, schema, status, verify
+from composer_ft.cli import drill, export, init, plan, report, rewind, run, schema, status, verify
 
 
 @click.group()
@@ -15,6 +15,7 @@ for command in (
     init.init,
     run.run,
     plan.plan,
+    drill.drill,
     export.export,
     schema.schema,
     status.status,
