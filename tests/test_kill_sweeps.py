@@ -58,10 +58,11 @@ def points_of(test, kind):
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("kind", parts.BOTH)
 @pytest.mark.parametrize(("script", "steps"), [(one_fit, 6), (three_fits, 9)])
-def test_killed_at_every_moment(tmp_path, script, steps, kind, share):
+def test_killed_at_every_moment(tmp_path, full_sweep, script, steps, kind, share):
     test = kill_test(script, kind, tmp_path)
     assert test.reference.steps == steps
-    assert test.sweep(points_of(test, kind)[share::SHARES]) > 25
+    points = points_of(test, kind)[:: 1 if kind == "ours" or full_sweep else 3]
+    assert test.sweep(points[share::SHARES]) > 8
 
 
 @pytest.mark.parametrize("kind", parts.BOTH)

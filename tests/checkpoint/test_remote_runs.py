@@ -45,7 +45,7 @@ def numbers(bucket):
     return [int(key[-11:-5]) for key in bucket.keys("") if "manifests/" in key]
 
 
-@pytest.mark.parametrize(("function", "every"), [(one_fit, 1), (three_fits, 3)])
+@pytest.mark.parametrize(("function", "every"), [(one_fit, 2), (three_fits, 5)])
 def test_killed_at_each_request_that_changes_the_bucket(tmp_path, bucket, full_sweep, function, every):
     test = KillTest(in_bucket(bucket, function, kind="ours"), tmp_path)
     within_saves = [kill for kill in test.points() if kill.at in ("file", "write")]

@@ -47,8 +47,10 @@ def script_for(name, workers, files, tier):
 
 
 @each_source
-def test_killed_at_every_step_of_one_run(tmp_path, files, name, workers, tier):
-    KillTest(script_for(name, workers, files, tier), tmp_path).check(*[Kill("batch_start", 2)] * 16)
+def test_killed_at_every_step_of_one_run(tmp_path, files, full_sweep, name, workers, tier):
+    stride = 3 if workers and not full_sweep else 1  # Workers make each launch slow.
+    kills = [Kill("batch_start", stride + 1)] * (16 // stride)
+    KillTest(script_for(name, workers, files, tier), tmp_path).check(*kills)
 
 
 @each_source
