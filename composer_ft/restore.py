@@ -15,6 +15,7 @@ from composer_ft.checkpoint.payload import Snapshot
 from composer_ft.data.position import DataPosition, shared_by_all_ranks
 from composer_ft.decision import Action, Decision
 from composer_ft.notices import warn
+from composer_ft.shipped import averages, gyro_dropout
 
 
 def untracked_callbacks(state: State) -> list[Callback]:
@@ -63,7 +64,7 @@ class Restore:
         left_out = () if self._trains_on else LoggerDestination if keeper.replaying else ProgressBarLogger
         callbacks = [callback for callback in untracked_callbacks(state) if not isinstance(callback, left_out)]
         algorithms = [each for each in state.algorithms if not (self._thaws and isinstance(each, Freeze))]
-        self._hooks = hooks.pair(algorithms, snapshot.saved("algorithms"), self._trains_on)
+        self._hooks = _prepared(state, hooks.pair(algorithms, snapshot.saved("algorithms"), self._trains_on))
         self._hooks += hooks.pair(callbacks, snapshot.saved("callbacks"), self._trains_on)
         hooks.restore(self._hooks, self._copied)
 
@@ -91,6 +92,7 @@ class Restore:
             data.load_state_dict(position, changed)
         else:
             data.take_over(snapshot.state.get("dataset_state", {}).get("train"))
+        gyro_dropout.restore(state, snapshot.of_this_rank.get("gyro_dropout", {}), "algorithms" not in changed)
         if not payload.restore_rng(snapshot.payload.get("rng")) or "seed" in changed:
             reproducibility.seed_all((state.seed + int(state.timestamp.batch) * 2**16) % reproducibility.MAX_SEED)
 
@@ -105,6 +107,10 @@ class Restore:
         payload.restore_frozen(self._state, self._snapshot, thawed)
 
 
+def _prepared(state: State, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    return [(algorithm, averages.prepare(state, algorithm, saved)) for algorithm, saved in pairs]
+
+
 def restore_for_inference(state: State, logger: Logger, snapshot: Snapshot, source: str, strict: bool) -> None:
     """Load all that fits into a script which may have built neither the optimizer nor the callbacks."""
     payload.check_model(state, snapshot.state["model"], source, strict)
@@ -116,5 +122,5 @@ def restore_for_inference(state: State, logger: Logger, snapshot: Snapshot, sour
             optimizer.restore_state(state, saved)
     callbacks = [callback for callback in untracked_callbacks(state) if not isinstance(callback, LoggerDestination)]
     copied = payload.copier(state, snapshot)
-    hooks.restore(hooks.pair(state.algorithms, snapshot.saved("algorithms")), copied)
+    hooks.restore(_prepared(state, hooks.pair(state.algorithms, snapshot.saved("algorithms"))), copied)
     hooks.restore(hooks.pair(callbacks, snapshot.saved("callbacks")), copied)

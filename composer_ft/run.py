@@ -24,6 +24,8 @@ from composer_ft.notices import say, warn
 from composer_ft.ranks import Ranks
 from composer_ft.restore import Restore, untracked_callbacks
 from composer_ft.saver import Saver
+from composer_ft.shipped import averages, events
+from composer_ft.shipped.doubts import doubts as doubts_about_callbacks
 from composer_ft.tenure import Tenure
 
 _RESTORING = "Restoring the checkpoint"
@@ -51,6 +53,7 @@ class Run:
         self.loaded_rng: list[dict[str, Any]] | None = None
         """From ``load_path``, until the first fit starts."""
         parallel.average_on_gloo(state)
+        averages.swap_shards(state)
         self._gradients = parallel.GradientSync(state)
         self._in_memory: Snapshot | None = None
         """The state of a fit that raised before it had a checkpoint."""
@@ -138,6 +141,7 @@ class Run:
                 "save_overwrite=True to replace it, or another save_folder."
             )
         parallel.reshard(state)
+        averages.swap_shards(state)  # A curriculum's stage brings algorithms of its own.
         decision = keeper.meet(state, name, more_setup)
         if decision.action is Action.NOTHING:
             keeper.stay(state)
@@ -152,13 +156,15 @@ class Run:
             self.when.owed = True
         if decision.action is Action.SKIP:
             self._skip(trainer, decision)
-        else:
+            return
+        with events.only_once(state) if decision.action is Action.RESUME else contextlib.nullcontext():
             self._train(trainer, decision, train)
 
     def _skip(self, trainer: composer.Trainer, decision: Decision) -> None:
         state, keeper, folder, record = trainer.state, self.keeper, self.folder, decision.record
         assert folder is not None
         title, is_newest = record.title(keeper.position), keeper.position == len(keeper.ledger.records) - 1
+        events.edit_dataset(state, trainer.logger)
         snapshot = None
         if is_newest:
             snapshot = folder.load_newest(state)
@@ -189,7 +195,7 @@ class Run:
         if decision.action is Action.RESUME:
             optimizers = list(state.optimizers)
             trainer.engine.run_event(Event.AFTER_LOAD)
-            state.optimizers = optimizers  # SAM wraps the optimizer at this event, and has done so in the constructor.
+            state.optimizers = optimizers  # A hook that wraps the optimizer here has done so in the constructor.
             _composer.expect_no_batch(state)
         try:
             with (
@@ -274,6 +280,7 @@ class Run:
         if self.folder is None:
             return
         title, doubts = self.keeper.record.title(self.keeper.position), self.data.doubts() + parallel.doubts(state)
+        doubts += doubts_about_callbacks(state)
         say(f"Data tier of {title} is {self.data.cursor.tier}.")
         if self._optimizer_is_back and not self.folder.options.keep_fit_ends:
             doubts.append("its optimizer has sat out a fit, whose checkpoints lack its state: set keep_fit_ends=True")

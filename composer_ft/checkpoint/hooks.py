@@ -8,10 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from composer.callbacks import EarlyStopper
-
 from composer_ft.equality import first_difference
 from composer_ft.notices import warn
+from composer_ft.shipped import memory
 
 Saved = list[tuple[str, Any]]
 """Class names with states, in order."""
@@ -53,14 +52,8 @@ def restore(
         if only_if_changed and first_difference(_state_of(each), state) is None:
             continue
         # A copy, as some keep or edit what they are given, and the state may be needed again.
-        own = copied(state)
-        each.load_state_dict(own)
-        if isinstance(each, EarlyStopper):
-            each.best, each.best_occurred = own.get("best"), own.get("best_occurred")
+        each.load_state_dict(memory.restore(each, copied(state)))
 
 
 def _state_of(each: Any) -> Any:
-    state = each.state_dict()
-    if isinstance(each, EarlyStopper):  # It saves nothing by itself.
-        return {**state, "best": each.best, "best_occurred": each.best_occurred}
-    return state
+    return memory.added(each, each.state_dict())

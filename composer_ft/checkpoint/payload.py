@@ -19,6 +19,7 @@ from composer_ft.data import randomness
 from composer_ft.errors import SetupChangedError
 from composer_ft.ledger import Ledger
 from composer_ft.notices import some, warn
+from composer_ft.shipped import gyro_dropout
 from composer_ft.team import Team
 
 TRACKER = "FitTracker"
@@ -118,6 +119,8 @@ def capture(state: State, callbacks: list[Callback], data: dict[str, Any]) -> Sn
         "metrics": {key: _composer.metric_state(metric) for key, metric in _metrics(state).items()},
         "stray_gradients": {name: each for name, each in stray.items() if not sharded.is_sharded(each)},
     }
+    if layers := gyro_dropout.capture(model):
+        of_this_rank["gyro_dropout"] = layers
     cells = (_composer.last_batch_due(evaluator.eval_interval) for evaluator in state.evaluators)
     resume = {
         "twin_callbacks": hooks.twins_of(callback_states),

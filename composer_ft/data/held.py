@@ -195,7 +195,13 @@ def _is_generator(value: Any) -> TypeGuard[Generator]:
 
 def _is_setting(name: str, value: Any) -> bool:
     # A cache's size must stay with the cache, which is not saved.
-    return type(value) in (int, float) and not name.startswith("_") and "cache" not in name
+    return _is_number(value) and not name.startswith("_") and "cache" not in name
+
+
+def _is_number(value: Any) -> bool:
+    if type(value) is torch.Tensor:  # Such as the rate of Composer's StochasticDepth.
+        return value.ndim == 0 and value.is_cpu and not value.requires_grad
+    return type(value) in (int, float)
 
 
 def _is_epoch(name: str, value: Any) -> bool:

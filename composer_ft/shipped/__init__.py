@@ -1,0 +1,1 @@
+"""What the algorithms and callbacks that Composer ships need in order to resume exactly."""

@@ -1,0 +1,110 @@
+"""Composer's hooks on several ranks, without fit ends, and where they cannot be exact."""
+
+from functools import partial
+
+import pytest
+import torch
+from composer.algorithms import EMA, SWA, GyroDropout
+from composer.callbacks import EarlyStopper, Generate, LoadCheckpoint, MemorySnapshot, MLPerfCallback, OOMObserver
+from composer.core import Callback
+
+from composer_ft import ResumeWarning
+from composer_ft.checkpoint import hooks
+from composer_ft.data import ResumableLoader
+from composer_ft.testing import Kill, KillTest
+from tests import parts
+from tests.ranks import on_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:composer")
+
+
+def numbered(first=0):
+    return ResumableLoader(parts.Numbered(32, first, augment=True), 8)
+
+
+def averaging(folder, *callbacks, sharded=False):
+    ema, swa = EMA("2ba"), SWA("0.2dur", "0.9dur", "1ba")
+    options = {"algorithms": [ema], **parts.fsdp2()} if sharded else {"algorithms": [ema, swa]}
+    held_out = ResumableLoader(parts.Numbered(8, 200), 8)
+    return parts.trainer(folder, *callbacks, eval_dataloader=held_out, eval_interval="3ba", **options)
+
+
+def score(trainer):
+    trainer.eval()
+    return float(trainer.state.eval_metric_values["CrossEntropy"])
+
+
+def averaged_run(folder, *callbacks, sharded=False):
+    trainer = averaging(folder, *callbacks, sharded=sharded)
+    trainer.fit(train_dataloader=numbered(), duration="5ba")
+    before = parts.weights(trainer)
+    averaged = score(trainer)
+    parts.assert_same(parts.weights(trainer), before)
+    trainer.fit(train_dataloader=numbered(100), duration="3ba")
+    return averaged, score(trainer)
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+def test_averages_resume_exactly_on_two_ranks(tmp_path, sharded):
+    test = KillTest(partial(averaged_run, sharded=sharded), tmp_path, ranks=2)
+    test.check(Kill("batch_end", 3), Kill("batch_end", 5))
+
+
+def test_one_rank_evaluates_the_average_that_two_have_saved(folder):
+    (_, expected), _ = on_ranks(2, partial(averaged_run, folder))
+    trainer = averaging(folder)
+    trainer.load_latest()
+    assert score(trainer) == pytest.approx(expected, rel=1e-5)
+    trainer.state.algorithms = []
+    assert score(trainer) != pytest.approx(expected, rel=1e-3)
+
+
+def test_what_began_in_a_fit_whose_end_is_dropped_goes_on(tmp_path):
+    def script(folder, probe):
+        net, swa = parts.model(), SWA("1ep", "4ep", "1ba")
+        algorithms = [GyroDropout(sigma=4, tau=2), swa]
+        trainer = parts.trainer(folder, probe, net=net, algorithms=algorithms, keep_fit_ends=False)
+        net.module.append(torch.nn.Linear(parts.CLASSES, parts.CLASSES))  # After SWA has made its first copy.
+        for first, samples in [(0, 16), (100, 12)]:
+            trainer.fit(train_dataloader=parts.loader(samples, first), duration="2ep")
+        assert swa.swa_completed
+
+    KillTest(script, tmp_path).check(Kill("batch_end", 11), Kill("batch_end", 3))
+
+
+def test_an_early_stopper_loads_what_older_checkpoints_hold():
+    stopper = EarlyStopper("CrossEntropy", "eval")
+    hooks.restore([(stopper, {"best": 0.5, "best_occurred": 3})])
+    assert (stopper.best, stopper.best_occurred) == (0.5, 3)
+
+
+def idle(kind, **attributes):
+    """Without its events, for which it would need a GPU, a package or a file."""
+    methods = {"run_event": lambda *args: None, "close": Callback.close}
+    if kind is MLPerfCallback:
+        methods |= {"__init__": lambda self: None, "state_dict": Callback.state_dict}
+    return type(kind.__name__, (kind,), methods | attributes)
+
+
+def on_a_gpu(callback):
+    callback.folder_name = "traces"
+    return callback
+
+
+@pytest.mark.parametrize(
+    ("doubtful", "cure", "cured"),
+    [
+        (partial(idle(Generate), [""], "9sec"), "do_sample=False", {"do_sample": False}),
+        (partial(idle(LoadCheckpoint), "a.pt", event="fit_start"), "load_weights_only", {"load_weights_only": True}),
+        (lambda **more: on_a_gpu(idle(MemorySnapshot)(**more)), "overwrite=True", {"overwrite": True}),
+        (lambda **more: on_a_gpu(idle(OOMObserver)(**more)), "overwrite=True", {"overwrite": True}),
+        (idle(MLPerfCallback), "another index", None),
+    ],
+)
+def test_what_a_restart_cannot_repeat_warns_until_it_is_cured(tmp_path, doubtful, cure, cured):
+    log = parts.Log()
+    with pytest.raises(ResumeWarning, match=cure):
+        parts.trainer(tmp_path / "one", doubtful(), log).fit(train_dataloader=parts.loader(), duration="1ba")
+    assert not log.steps
+    if cured is not None:
+        parts.trainer(tmp_path / "other", doubtful(**cured)).fit(train_dataloader=parts.loader(), duration="1ba")

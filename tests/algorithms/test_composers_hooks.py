@@ -1,0 +1,61 @@
+"""Every algorithm and callback that Composer ships, killed and compared bit for bit."""
+
+import re
+import signal
+from functools import partial
+from pathlib import Path
+
+import composer.algorithms
+import composer.callbacks
+import pytest
+from composer.core import Algorithm, Callback
+
+from composer_ft.testing import Kill, KillTest
+from tests import parts
+from tests.algorithms.hook_cases import CASES
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:composer")
+
+# A fit has eight batches, and every second one is saved. The restarts begin:
+KILLS = (
+    Kill("batch_end", 7),  # within the first fit's second epoch,
+    Kill("fit_end"),  # after its last batch, with its epoch still to end,
+    Kill("batch_end"),  # between the fits,
+    Kill("batch_end", 3),  # and within the second fit.
+)
+NOT_RUN = {"CheckpointSaver", "MemoryMonitor", "MemorySnapshot", "MLPerfCallback", "OOMObserver"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_hooks_resume_exactly(tmp_path, name, full_sweep):
+    case = CASES[name]
+    test = KillTest(partial(case.script, tmp_path), tmp_path)
+    test.check(*KILLS)
+    if full_sweep:
+        test.sweep([*parts.after_each_save(test), Kill("after_backward", 5, signal.SIGTERM)])
+        for hook in case.hooks if len(case.hooks) > 1 else ():
+            KillTest(partial(case.only(hook).script, tmp_path), tmp_path).check(*KILLS)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_hook_acts_in_its_case(tmp_path, name):
+    case = CASES[name]
+    whole = case.script(tmp_path, None)
+    for label, hook in case.hooks.items():
+        if prefix := hook.logs or hook.times:
+            assert any(entry[1].startswith(prefix) for entry in whole["logged"]), label
+        elif hook.leaves:
+            assert whole["left"][label], label
+        else:
+            without = case.only(*(other for other in case.hooks if other != label)).script(tmp_path, None)
+            assert parts.first_difference(whole["weights"], without["weights"]) is not None, label
+
+
+def test_the_table_and_the_cases_have_all_that_composer_ships():
+    members = (*vars(composer.algorithms).values(), *vars(composer.callbacks).values())
+    shipped = {each.__name__ for each in members if isinstance(each, type) and issubclass(each, Algorithm | Callback)}
+    page = Path(__file__).parents[2].joinpath("docs/composer-hooks.md").read_text()
+    rows = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", page, re.MULTILINE))
+    swept = {label.split()[0] for case in CASES.values() for label in case.hooks}
+    assert rows.keys() == shipped
+    assert swept == shipped - NOT_RUN == {name for name, verdict in rows.items() if verdict.startswith("exact")}
