@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from composer_ft import tree
+from composer_ft.checkpoint.sharded import local_part
 from composer_ft.equality import first_difference
 from composer_ft.notices import warn
 from composer_ft.shipped import memory
@@ -49,10 +51,14 @@ def restore(
     pairs: Iterable[tuple[Any, Any]], copied: Callable[[Any], Any] = copy.deepcopy, only_if_changed: bool = False
 ) -> None:
     for each, state in pairs:
-        if only_if_changed and first_difference(_state_of(each), state) is None:
+        if only_if_changed and first_difference(_own_shards(_state_of(each)), _own_shards(state)) is None:
             continue
         # A copy, as some keep or edit what they are given, and the state may be needed again.
         each.load_state_dict(memory.restore(each, copied(state)))
+
+
+def _own_shards(state: Any) -> Any:
+    return tree.mapped(state, lambda path, value: local_part(value))
 
 
 def _state_of(each: Any) -> Any:

@@ -17,7 +17,7 @@ from tests.algorithms.hook_parts import LENGTH, Diary, bert, gpt2, pictures, vec
 @dataclass(frozen=True)
 class Hook:
     build: Callable
-    """Takes a folder for files. The hook proves that it has acted by other weights, or else by one of the next three."""
+    """Takes a folder for files. That the hook has acted shows in one of the next three, or else in the weights."""
     logs: str | None = None
     times: str | None = None
     """The prefix of what it logs, if that depends on the wall clock."""
@@ -86,6 +86,10 @@ class KeepsItsSample(c.ExportForInferenceCallback):
         logger.log_metrics({"traced with": float(self.sample_input[0].sum())})
 
 
+def average(ema, trainer):
+    return ema.ema_started and (ema.state_dict()["ema_model"], trainer.state.eval_metric_values)
+
+
 def new_optimizer(trainer):
     return {"optimizers": torch.optim.SGD(trainer.state.model.parameters(), 0.05, momentum=0.9)}
 
@@ -130,7 +134,7 @@ def frozen_head_pictures():
 def without_metrics():
     """They would need the outputs."""
     net, loaders = vectors()
-    net.train_metrics = None
+    net.get_metrics = lambda is_train: {}
     return net, loaders
 
 
@@ -162,7 +166,7 @@ CASES = {
             "BlurPool": hook(a.BlurPool, min_channels=1),
             "Factorize": hook(a.Factorize, factorize_convs=False, min_features=8, latent_features=2),
             "GhostBatchNorm": hook(a.GhostBatchNorm, 2),
-            "SqueezeExcite": hook(a.SqueezeExcite, 2, min_channels=8),
+            "SqueezeExcite": hook(a.SqueezeExcite, 2, min_channels=2),
             "WeightStandardization": hook(a.WeightStandardization),
             "ChannelsLast": hook(a.ChannelsLast, leaves=is_channels_last),
         },
@@ -195,7 +199,7 @@ CASES = {
     "averages": Case(
         vectors,
         {
-            "EMA": hook(a.EMA, "2ba", ema_start="0.2dur", leaves=lambda ema, _: ema.ema_started and ema.state_dict()),
+            "EMA": hook(a.EMA, "2ba", ema_start="0.2dur", leaves=average),
             "LayerFreezing": hook(a.LayerFreezing, 0.1),
             "SWA": hook(a.SWA, "1ep", "3ep", "2ba", schedule_swa_lr=True, anneal_steps=3),
         },
@@ -234,13 +238,15 @@ CASES = {
         {
             "FreeOutputs": hook(c.FreeOutputs, leaves=lambda _, trainer: not trainer.state.outputs.numel()),
             "ExportForInferenceCallback": Hook(exports, leaves=exported),
-            "LoadCheckpoint": loads("before_load"),
             "LoadCheckpoint at each fit's start": loads("fit_start"),
         },
     ),
     "patience": Case(
         vectors,
-        {"EarlyStopper": hook(c.EarlyStopper, "MulticlassAccuracy", "train", min_delta=2, patience="12ba")},
+        {
+            "EarlyStopper": hook(c.EarlyStopper, "MulticlassAccuracy", "train", min_delta=2, patience="12ba"),
+            "LoadCheckpoint": loads("before_load"),
+        },
     ),
     "threshold": Case(
         vectors,

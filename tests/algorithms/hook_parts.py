@@ -1,6 +1,7 @@
 """The tiniest models and data that Composer's algorithms and callbacks act on."""
 
 import numpy as np
+import peft  # noqa: F401  Composer's model imports it, which would cost each fork a second.
 import torch
 import transformers
 from composer.loggers import LoggerDestination
@@ -12,8 +13,6 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import VisionDataset
 from torchvision.models.resnet import Bottleneck
-
-# Named here, so that the parent of the forks imports them once.
 from transformers import BertForMaskedLM, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from tests import parts

@@ -15,7 +15,13 @@ from composer_ft.testing import Kill, KillTest
 from tests import parts
 from tests.ranks import on_ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:composer")
+pytestmark = pytest.mark.filterwarnings(r"ignore::UserWarning:composer\.")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def warm():
+    """A first fit imports much, which each fork would do again."""
+    parts.trainer(None).fit(train_dataloader=parts.loader(), duration="1ba")
 
 
 def numbered(first=0):
@@ -61,7 +67,7 @@ def test_one_rank_evaluates_the_average_that_two_have_saved(folder):
 
 def test_what_began_in_a_fit_whose_end_is_dropped_goes_on(tmp_path):
     def script(folder, probe):
-        net, swa = parts.model(), SWA("1ep", "4ep", "1ba")
+        net, swa = parts.model(), SWA("1ep", "3ep", "1ba")
         algorithms = [GyroDropout(sigma=4, tau=2), swa]
         trainer = parts.trainer(folder, probe, net=net, algorithms=algorithms, keep_fit_ends=False)
         net.module.append(torch.nn.Linear(parts.CLASSES, parts.CLASSES))  # After SWA has made its first copy.
@@ -70,6 +76,19 @@ def test_what_began_in_a_fit_whose_end_is_dropped_goes_on(tmp_path):
         assert swa.swa_completed
 
     KillTest(script, tmp_path).check(Kill("batch_end", 11), Kill("batch_end", 3))
+
+
+def test_a_whole_checkpoint_that_a_callback_loads_begins_the_run_only_once(tmp_path):
+    source = parts.trainer(None, kind="without a tracker", net=parts.model(seed=5))
+    source.fit(train_dataloader=parts.loader(), duration="1ep")
+    source.save_checkpoint(path := str(tmp_path / "source.pt"))
+
+    def script(folder, probe):
+        trainer = parts.trainer(folder, probe, LoadCheckpoint(path, event="after_load"))
+        trainer.fit(train_dataloader=parts.loader(), duration="6ba")
+        assert trainer.state.timestamp.batch == 11
+
+    KillTest(script, tmp_path).check(Kill("batch_end", 4))
 
 
 def test_an_early_stopper_loads_what_older_checkpoints_hold():

@@ -14,7 +14,7 @@ from composer_ft.testing import Kill, KillTest
 from tests import parts
 from tests.algorithms.hook_cases import CASES
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:composer")
+pytestmark = pytest.mark.filterwarnings(r"ignore::UserWarning:composer\.")
 
 # A fit has eight batches, and every second one is saved. The restarts begin:
 KILLS = (
@@ -27,8 +27,9 @@ NOT_RUN = {"CheckpointSaver", "MemoryMonitor", "MemorySnapshot", "MLPerfCallback
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_hooks_resume_exactly(tmp_path, name, full_sweep):
+def test_hooks_act_and_resume_exactly(tmp_path, name, full_sweep):
     case = CASES[name]
+    assert_each_acts(case, tmp_path)  # First, as it also imports what each fork would.
     test = KillTest(partial(case.script, tmp_path), tmp_path)
     test.check(*KILLS)
     if full_sweep:
@@ -37,9 +38,7 @@ def test_hooks_resume_exactly(tmp_path, name, full_sweep):
             KillTest(partial(case.only(hook).script, tmp_path), tmp_path).check(*KILLS)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_each_hook_acts_in_its_case(tmp_path, name):
-    case = CASES[name]
+def assert_each_acts(case, tmp_path):
     whole = case.script(tmp_path, None)
     for label, hook in case.hooks.items():
         if prefix := hook.logs or hook.times:
