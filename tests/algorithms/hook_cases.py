@@ -125,12 +125,6 @@ def exports(files):
     return c.ExportForInferenceCallback("torchscript", str(files / "model.pt"), transforms=[Scriptable])
 
 
-def frozen_head_pictures():
-    net, loaders = pictures()
-    net.module[6].requires_grad_(False)
-    return net, loaders
-
-
 def without_metrics():
     """They would need the outputs."""
     net, loaders = vectors()
@@ -172,12 +166,12 @@ CASES = {
         },
     ),
     "low precision": Case(
-        frozen_head_pictures,
+        pictures,
         {
             "LowPrecisionGroupNorm": hook(a.LowPrecisionGroupNorm, leaves=has_layer("LPGroupNorm")),
             "LowPrecisionLayerNorm": hook(a.LowPrecisionLayerNorm, Event.AFTER_LOAD, leaves=has_layer("LPLayerNorm")),
         },
-        between=lambda trainer: trainer.state.optimizers[0].add_param_group({"params": torch.zeros(1)}) or {},
+        between=new_optimizer,
         helpers=lambda: [ClaimsLowPrecision()],
     ),
     "dropping": Case(
@@ -209,7 +203,7 @@ CASES = {
         vectors,
         {
             "SAM": hook(a.SAM, interval=3),
-            "SWA in a later fit": hook(a.SWA, "0.55dur", "0.9dur", "1ba", schedule_swa_lr=True),
+            "SWA in a later fit": hook(a.SWA, "2ep", "3ep", "1ba", schedule_swa_lr=True),
         },
         between=new_optimizer,
     ),

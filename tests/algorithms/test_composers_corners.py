@@ -1,5 +1,6 @@
 """Composer's hooks on several ranks, without fit ends, and where they cannot be exact."""
 
+import signal
 from functools import partial
 
 import pytest
@@ -7,12 +8,14 @@ import torch
 from composer.algorithms import EMA, SWA, GyroDropout
 from composer.callbacks import EarlyStopper, Generate, LoadCheckpoint, MemorySnapshot, MLPerfCallback, OOMObserver
 from composer.core import Callback
+from torchmetrics import MeanMetric
 
 from composer_ft import ResumeWarning
 from composer_ft.checkpoint import hooks
 from composer_ft.data import ResumableLoader
 from composer_ft.testing import Kill, KillTest
 from tests import parts
+from tests.algorithms.hook_parts import Diary, gpt2
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings(r"ignore::UserWarning:composer\.")
@@ -89,6 +92,20 @@ def test_a_whole_checkpoint_that_a_callback_loads_begins_the_run_only_once(tmp_p
         assert trainer.state.timestamp.batch == 11
 
     KillTest(script, tmp_path).check(Kill("batch_end", 4))
+
+
+def test_a_stop_in_the_last_evaluation_does_not_generate_twice(tmp_path):
+    def script(folder, probe):
+        (net, (data, held_out)), diary = gpt2(), Diary(["generations"])
+        net.get_metrics = lambda is_train: {} if is_train else {"Nothing": MeanMetric()}
+        net.update_metric = lambda batch, outputs, metric: metric.update(0)
+        generate = Generate(["w2"], "4ba", do_sample=True, max_new_tokens=2)
+        trainer = parts.trainer(folder, generate, probe, net=net, loggers=diary, eval_dataloader=held_out)
+        trainer.fit(train_dataloader=data, duration="1ep")
+        assert len(diary.entries) == 1
+
+    gpt2()  # It imports what each fork would.
+    KillTest(script, tmp_path).check(Kill("eval_batch_start", 1, signal.SIGTERM))
 
 
 def test_an_early_stopper_loads_what_older_checkpoints_hold():

@@ -18,9 +18,9 @@ pytestmark = pytest.mark.filterwarnings(r"ignore::UserWarning:composer\.")
 
 # A fit has eight batches, and every second one is saved. The restarts begin:
 KILLS = (
-    Kill("batch_end", 7),  # within the first fit's second epoch,
-    Kill("fit_end"),  # after its last batch, with its epoch still to end,
-    Kill("batch_end"),  # between the fits,
+    Kill("batch_end", 5),  # at the edge of the first epoch,
+    Kill("batch_end", 3),  # within the second,
+    Kill("batch_end", 3),  # between the fits,
     Kill("batch_end", 3),  # and within the second fit.
 )
 NOT_RUN = {"CheckpointSaver", "MemoryMonitor", "MemorySnapshot", "MLPerfCallback", "OOMObserver"}
