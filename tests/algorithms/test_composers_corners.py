@@ -54,9 +54,9 @@ def averaged_run(folder, *callbacks, sharded=False):
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
-def test_averages_resume_exactly_on_two_ranks(tmp_path, sharded):
+def test_averages_resume_exactly_on_two_ranks(tmp_path, sharded, full_sweep):
     test = KillTest(partial(averaged_run, sharded=sharded), tmp_path, ranks=2)
-    test.check(Kill("batch_end", 3), Kill("batch_end", 5))
+    test.check(Kill("batch_end", 3), *([Kill("batch_end", 5)] if full_sweep else []))
 
 
 def test_one_rank_evaluates_the_average_that_two_have_saved(folder):
