@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from composer.callbacks import EarlyStopper
-
+from composer_ft import tree
+from composer_ft.checkpoint.sharded import local_part
 from composer_ft.equality import first_difference
 from composer_ft.notices import warn
+from composer_ft.shipped import memory
 
 Saved = list[tuple[str, Any]]
 """Class names with states, in order."""
@@ -50,17 +51,15 @@ def restore(
     pairs: Iterable[tuple[Any, Any]], copied: Callable[[Any], Any] = copy.deepcopy, only_if_changed: bool = False
 ) -> None:
     for each, state in pairs:
-        if only_if_changed and first_difference(_state_of(each), state) is None:
+        if only_if_changed and first_difference(_own_shards(_state_of(each)), _own_shards(state)) is None:
             continue
         # A copy, as some keep or edit what they are given, and the state may be needed again.
-        own = copied(state)
-        each.load_state_dict(own)
-        if isinstance(each, EarlyStopper):
-            each.best, each.best_occurred = own.get("best"), own.get("best_occurred")
+        each.load_state_dict(memory.restore(each, copied(state)))
+
+
+def _own_shards(state: Any) -> Any:
+    return tree.mapped(state, lambda path, value: local_part(value))
 
 
 def _state_of(each: Any) -> Any:
-    state = each.state_dict()
-    if isinstance(each, EarlyStopper):  # It saves nothing by itself.
-        return {**state, "best": each.best, "best_occurred": each.best_occurred}
-    return state
+    return memory.added(each, each.state_dict())
