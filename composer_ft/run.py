@@ -192,6 +192,7 @@ class Run:
         keeper.weights_are_stale = False
         _composer.mute_loggers(trainer, False)
         self._declare_exactness(state)
+        events.measure_anew(state)
         if decision.action is Action.RESUME:
             optimizers = list(state.optimizers)
             trainer.engine.run_event(Event.AFTER_LOAD)

@@ -25,6 +25,13 @@ def edit_dataset(state: State, logger: Logger) -> None:
             each.apply(Event.FIT_START, state, logger)
 
 
+def measure_anew(state: State) -> None:
+    """RuntimeEstimator is silent below the fraction at which it began, and a later fit makes all fractions smaller."""
+    for each in state.callbacks:
+        if is_composers(each, "RuntimeEstimator"):
+            vars(each).update(start_time=None, total_eval_wct=0.0, eval_wct_per_label={}, eval_frequency_per_label={})
+
+
 @contextlib.contextmanager
 def only_once(state: State) -> Iterator[None]:
     """Around a resumed fit: keep the events that it fires again from hooks whose work must not be done twice."""
