@@ -9,10 +9,12 @@ from typing import Any, ClassVar
 
 import composer
 from composer.core import Callback, Event, Time
+from composer.loggers import ProgressBarLogger
 from composer.utils import ensure_tuple
 from torch.optim import Optimizer
 
 from composer_ft import _composer, arguments, parallel, ranks
+from composer_ft._composer.loggers import mend_wandb, uploads_files
 from composer_ft.callbacks.fit_tracker import keeper_among
 from composer_ft.changes import Setup, allowed_keys
 from composer_ft.checkpoint import payload, safe_load, takeover
@@ -24,6 +26,8 @@ from composer_ft.data.replay import start_persistent_workers
 from composer_ft.data.shared_memory import remove_stale_segments
 from composer_ft.decision import Rules
 from composer_ft.errors import CheckpointError, ResumeError, StaleWeightsError
+from composer_ft.loggers import bar
+from composer_ft.loggers.logs import Logs, any_records
 from composer_ft.notices import warn
 from composer_ft.restore import restore_for_inference
 from composer_ft.run import Run
@@ -111,17 +115,28 @@ class Trainer(_composer.SeamedTrainer):
             keeper.on_close = tenure.close
         folder = None if tenure is None else tenure.folder
         keeper.rules = Rules(allowed, True, self._begun_fits_keep_their_horizon, folder.name if folder else "this run")
+        loggers = ensure_tuple(stock.get("loggers"))
+        mend_wandb(loggers)
+        self._logs = Logs(keeper, tenure)
+        if any_records(loggers):  # Each callback costs a step some time.
+            callbacks = [self._logs, *callbacks]
 
         with contextlib.nullcontext() if tenure is None else tenure.starting():
             is_restart = folder is not None and autoresume and folder.open(True, stock.get("load_path") is not None)
             if folder is not None and stock.get("seed") is None:
                 stock["seed"] = folder.seed()
+            may_write = folder is None or autoresume or save_overwrite or not folder.holds_checkpoints()
+            if folder is not None:
+                self._logs.claim(loggers, stock["run_name"], is_restart, begins_anew=may_write and not autoresume)
             self._construct(trust_checkpoints, is_restart, callbacks=callbacks, **stock)
             strict = stock.get("load_strict_model_weights", True)
             self._run = Run(self.state, keeper, tenure, when, strict, save_on_exception)
-            self._run.may_write = folder is None or autoresume or save_overwrite or not folder.holds_checkpoints()
+            self._run.may_write = may_write
             self._find_place(is_restart, None if stock.get("load_path") is None else str(stock["load_path"]))
-        if folder is not None and self.logger.has_file_upload_destination():
+        for each in self.logger.destinations:
+            if isinstance(each, ProgressBarLogger):
+                bar.follow_the_clock(each)
+        if folder is not None and any(map(uploads_files, self.logger.destinations)):
             warn(f"Checkpoints are not uploaded through loggers. A restart needs {folder.name} itself.")
 
     def _find_place(self, is_restart: bool, origin: str | None) -> None:
@@ -138,6 +153,7 @@ class Trainer(_composer.SeamedTrainer):
         if not folder.is_taken_over and origin not in (None, ledger.load_path):
             warn(f"load_path {origin} only begins a new run. This one goes on from {folder.name}.")
         _composer.mute_loggers(self, True)
+        self._logs.restarted()
 
     def _construct(self, trusted: bool, is_restart: bool, **stock: Any) -> None:
         """Run Composer's constructor, with no checkpoints of its own and a restricted ``load_path``."""
@@ -201,7 +217,8 @@ class Trainer(_composer.SeamedTrainer):
         before, position = (state.timestamp, state.max_duration), keeper.position
         try:
             super().fit(**stock)
-        except BaseException:
+        except BaseException as error:
+            self._logs.fit_ended(error)
             if keeper.position > position and self._run.folder is not None:
                 keeper.reopen()
             elif keeper.position == position and not keeper.is_open:
@@ -209,6 +226,7 @@ class Trainer(_composer.SeamedTrainer):
             raise
         finally:
             _composer.mute_loggers(self, self.replaying)
+        self._logs.fit_ended(None)
 
     def load_latest(self) -> None:
         """Load the newest good checkpoint now, for scripts that only evaluate or export."""
@@ -219,6 +237,7 @@ class Trainer(_composer.SeamedTrainer):
             )
         assert run.tenure is not None
         run.tenure.only_reads()
+        self._logs.only_reads()
         restore_for_inference(self.state, self.logger, snapshot, f"the newest checkpoint in {folder.name}", run.strict)
         self.state.timestamp = to_timestamp(takeover.stamp_of(snapshot))
         self._has_loaded_latest = True
