@@ -6,7 +6,8 @@ not come again.
 """
 
 import enum
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -14,6 +15,8 @@ from typing import Any
 from composer_ft._composer import loggers as insides
 from composer_ft.checkpoint.files import Files
 
+FIT_KEY, GOODPUT_KEY = "composer_ft/fit", "composer_ft/goodput"
+"""The first values of each batch."""
 CLOCK_KEY = "time/batch"
 """Composer logs it before each batch. Users' own keys may have steps of any kind."""
 
@@ -43,7 +46,7 @@ class Backend:
         self.goes_on = False
         """Whether an earlier start may have logged to the same place."""
         self.logged: set[tuple[str, int | None]] = set()
-        """Keys with steps that the back end holds and that will come again."""
+        """Keys with steps that the back end holds, and must not get again."""
         self.has_logged = False
         self._replaced: list[str] = []
 
@@ -62,9 +65,7 @@ class Backend:
 
     def log(self, metrics: dict[str, Any], step: int | None) -> None:
         if self.logged:
-            known = {(key, step) for key in metrics} & self.logged
-            self.logged -= known
-            metrics = {key: value for key, value in metrics.items() if (key, step) not in known}
+            metrics = {key: value for key, value in metrics.items() if (key, step) not in self.logged}
         if metrics:
             self.send(metrics, step)
 
@@ -99,3 +100,32 @@ class Backend:
             number = 1 if self.goes_on else next(each for each in count(1) if not is_taken(each))
             self.note.update(place=place, number=number)
         return int(self.note["number"])
+
+
+class OrderedBackend(Backend):
+    """One that keeps values in the order in which they came, so that step N can be made up exactly.
+
+    A key can rightly have two values in a step: from the end of an epoch, and from the next batch.
+    """
+
+    def __init__(self, logger: Any, note: dict[str, Any], setting: Setting) -> None:
+        super().__init__(logger, note, setting)
+        self._step: int | None = None
+        self._expected, self._within_the_batch = Counter[str](), Counter[str]()
+
+    def expect_again(self, step: int | None, keys: Sequence[str]) -> None:
+        """``keys`` are those that the back end holds at ``step``, oldest first."""
+        batch_began = keys.index(FIT_KEY) if FIT_KEY in keys else len(keys)
+        self._step = step
+        self._expected, self._within_the_batch = Counter(keys[:batch_began]), Counter(keys[batch_began:])
+
+    def begin_step(self, step: int) -> None:
+        if self._expected or self._within_the_batch:
+            self._expected, self._within_the_batch = self._within_the_batch, Counter()
+
+    def log(self, metrics: dict[str, Any], step: int | None) -> None:
+        if self._expected and step == self._step:
+            known = {key for key in metrics if key in self._expected}
+            self._expected -= Counter(known)
+            metrics = {key: value for key, value in metrics.items() if key not in known}
+        super().log(metrics, step)

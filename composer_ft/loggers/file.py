@@ -11,7 +11,7 @@ from composer.loggers import FileLogger, Logger
 from composer.utils import format_name_with_dist
 
 from composer_ft._composer import loggers as insides
-from composer_ft.loggers.backend import CLOCK_KEY, Backend, Setting
+from composer_ft.loggers.backend import CLOCK_KEY, OrderedBackend, Setting
 from composer_ft.notices import say
 
 _VALUE = re.compile(rb"\[metric\]\[batch=(\d+)\]: (.*?)(?:: |$)")
@@ -20,7 +20,7 @@ _UNDONE = b"[undone]"
 _CHUNK = 1 << 16
 
 
-class File(Backend):
+class File(OrderedBackend):
     def __init__(self, logger: FileLogger, note: dict[str, Any], setting: Setting) -> None:
         super().__init__(logger, note, setting)
         given, remote = (insides.as_given(logger, name) for name in ("filename_format", "remote_file_name_format"))
@@ -76,7 +76,7 @@ class File(Backend):
             self._waiting.update(values)
 
     def _mark_lost_values(self, file: BinaryIO, saved: int | None) -> None:
-        lost = []
+        lost, kept = [], []
         for offset, line in _lines_from_the_end(file):
             if (found := _VALUE.match(line)) is None:
                 continue
@@ -85,9 +85,10 @@ class File(Backend):
             if saved is None or step > saved or is_torn:
                 lost.append(offset)
             elif step == saved:
-                self.logged.add((key, step))
+                kept.append(key)
             elif key == CLOCK_KEY:
                 break
+        self.expect_again(saved, kept[::-1])
         for offset in lost:
             file.seek(offset)
             file.write(_UNDONE)

@@ -25,12 +25,11 @@ from composer.loggers import (
 from composer_ft._composer import loggers as insides
 from composer_ft.bookkeeper import Bookkeeper
 from composer_ft.errors import Preempted
-from composer_ft.loggers.backend import Backend, Outcome, Setting
+from composer_ft.loggers.backend import FIT_KEY, GOODPUT_KEY, Backend, Outcome, Setting
 from composer_ft.loggers.notes import Notes
 from composer_ft.notices import warn
 from composer_ft.tenure import Tenure
 
-FIT_KEY, GOODPUT_KEY = "composer_ft/fit", "composer_ft/goodput"
 _BACKENDS = {FileLogger: "File", TensorboardLogger: "Tensorboard", MLFlowLogger: "MLflow", WandBLogger: "WandB"}
 """Each is in the module of its name, which imports the back end's library."""
 

@@ -28,6 +28,7 @@ class MLflow(Backend):
         self._found = None if self._id is None else self._look_up()
         """The run as it was before this start opened it."""
         self.goes_on = self._found is not None and self._id == note.get("id")
+        self._parameters = set(() if self._found is None else self._found.data.params)
         self._has_up_to: dict[str, int] = {}
         self._flusher: threading.Thread | None = None
         self._backlog: list[tuple[dict[str, Any], int | None]] = []
@@ -102,9 +103,9 @@ class MLflow(Backend):
                 os.environ.pop(_ID_VARIABLE, None)
 
     def _log_hyperparameters(self, values: dict[str, Any]) -> None:
-        """MLflow refuses a second value, such as the next machine's number of CPUs, and all that was sent with it."""
-        known = () if self._found is None else self._found.data.params
-        if new := {key: value for key, value in values.items() if key not in known}:
+        """MLflow refuses a second value, such as the next machine's name, and drops the metrics sent with it."""
+        if new := {key: value for key, value in values.items() if key not in self._parameters}:
+            self._parameters.update(new)
             if self._flusher is not None:
                 self._flusher.join()
             self.stock("log_hyperparameters")(new)

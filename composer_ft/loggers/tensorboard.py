@@ -10,13 +10,13 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from composer_ft._composer import loggers as insides
-from composer_ft.loggers.backend import CLOCK_KEY, Backend, Setting
+from composer_ft.loggers.backend import CLOCK_KEY, OrderedBackend, Setting
 from composer_ft.notices import say
 
 _DEFAULT_FOLDER = "tensorboard_logs"
 
 
-class Tensorboard(Backend):
+class Tensorboard(OrderedBackend):
     def __init__(self, logger: TensorboardLogger, note: dict[str, Any], setting: Setting) -> None:
         super().__init__(logger, note, setting)
         root = Path(logger.log_dir or _DEFAULT_FOLDER)
@@ -36,7 +36,7 @@ class Tensorboard(Backend):
             return
         self.flush()
         if step is not None:
-            self.logged = {(key, step) for key in self._keys_at(step)}
+            self.expect_again(step, self._keys_at(step))
         # One of TensorBoard's readers takes the first such event for the run's beginning, and purges nothing.
         for _ in range(2):
             restart = Event(step=0 if step is None else step + 1, session_log=SessionLog(status=SessionLog.START))
@@ -50,14 +50,14 @@ class Tensorboard(Backend):
         with insides.naming_the_folder(self.logger, self._name):
             self.stock("init")(state, logger)
 
-    def _keys_at(self, step: int) -> set[str]:
+    def _keys_at(self, step: int) -> list[str]:
         """Composer begins a new file at each flush, so only the last few are read."""
-        keys: set[str] = set()
+        keys: list[str] = []
         for path in sorted(_event_files(self._folder), key=lambda each: each.stat().st_mtime_ns, reverse=True):
             events = LegacyEventFileLoader(str(path)).Load()
             for key, at in reversed([(value.tag, event.step) for event in events for value in event.summary.value]):
                 if at == step:
-                    keys.add(key)
+                    keys.insert(0, key)
                 elif at < step and key == CLOCK_KEY:
                     return keys
         return keys

@@ -22,6 +22,11 @@ from tests.ranks import exit_codes
 ALL = ("file", "tensorboard", "mlflow", "wandb")
 LOSS, ACCURACY, FIT = "loss/train/total", "metrics/eval/MulticlassAccuracy", "composer_ft/fit"
 KILLED = -signal.SIGKILL
+_EVERY_VALUE_THAT_IS_READ = {
+    "log_duplicated_metric_every_n_steps": 0,
+    "log_system_metrics": False,
+    "ignore_metrics": ["time/*", "trainer/*", "metrics/train/*"],
+}
 
 
 class Kill(Callback):
@@ -55,7 +60,7 @@ class Place:
         """The exit code. ``given`` has arguments for the loggers."""
 
         def job():
-            own = {"mlflow": {"tracking_uri": self.store, "log_system_metrics": False}}
+            own = {"mlflow": {"tracking_uri": self.store, **_EVERY_VALUE_THAT_IS_READ}}
             kinds = zip(ALL, (FileLogger, TensorboardLogger, MLFlowLogger, WandBLogger), strict=True)
             loggers = [
                 kind(**own.get(name, {}), **(given or {}).get(name, {})) for name, kind in kinds if name in self.kinds

@@ -9,6 +9,7 @@ import pytest
 from composer.loggers import InMemoryLogger
 
 from composer_ft.checkpoint.files import files_at
+from composer_ft.data import ResumableLoader
 from composer_ft.history.rewind import rewind
 from composer_ft.loggers import file as file_backend
 from composer_ft.loggers import mlflow as mlflow_backend
@@ -17,6 +18,7 @@ from tests.curriculum import files
 from tests.loggers.backends import ACCURACY, ALL, FIT, KILLED, LOSS, Kill, Place, one_fit
 
 SIX = list(range(6))
+FITS = list(enumerate([1, 1, 1, 2, 2, 2]))
 
 
 def assert_one_run(place, steps=SIX):
@@ -59,8 +61,7 @@ def test_kills_in_two_fits_and_a_finished_run_that_is_run_again(tmp_path):
     for kind in ALL:
         (run,) = place.runs(kind)
         assert [step for step, _ in run[ACCURACY]] == [3, 6], kind
-        # Composer leaves out of MLflow a value that has not changed.
-        assert {value: step for step, value in reversed(run[FIT])} == {1: 0, 2: 3}
+        assert run[FIT] == FITS
 
     before = {kind: place.runs(kind) for kind in ALL}, place.mlflow_runs()[0].info
     assert place.start(script=script) == 0
@@ -104,10 +105,10 @@ def test_a_new_run_leaves_the_old_logs_alone(tmp_path):
     rewind(files_at(tmp_path / "run"), files_at(tmp_path / "rewound"), 1)
     assert place.start(Kill(5), folder="rewound") == KILLED
     assert place.start(folder="rewound") == 0
-    assert place.start(folder="loaded", load_path=str(parts.payloads(tmp_path / "run")[1])) == 0
+    assert place.start(folder="loaded", load_path=str(parts.payloads(tmp_path / "run")[0]), load_weights_only=True) == 0
     assert place.start(autoresume=False, save_overwrite=True) == 0
     for kind in ALL:
-        assert place.steps(kind) == [SIX, SIX[2:], list(range(4, 10)), SIX], kind
+        assert place.steps(kind) == [SIX, SIX[2:], SIX, SIX], kind
 
 
 def test_an_id_that_the_user_gives_wins(tmp_path, monkeypatch):
@@ -163,12 +164,13 @@ def test_a_file_keeps_what_was_printed_beside_a_progress_bar(tmp_path, monkeypat
         one_fit(trainer)
 
     monkeypatch.setattr(file_backend, "_CHUNK", 50)
-    place, options = Place(tmp_path, ("file",)), {"script": script, "progress_bar": True, "save_interval": "3ba"}
-    assert place.start(Kill(5), given={"file": {"buffer_size": 1 << 20}}, **options) == KILLED
-    assert place.start(Kill(5), **options) == KILLED
+    place, options = Place(tmp_path, ("file",)), {"script": script, "progress_bar": True, "save_interval": "1ep"}
+    assert place.start(Kill(3), **options) == KILLED
+    assert place.start(Kill(5, "batch_start"), given={"file": {"buffer_size": 1 << 20}}, **options) == KILLED
     assert place.start(**options) == 0
     assert_one_run(place)
-    assert place.steps("file", "metrics/train/MulticlassAccuracy") == [SIX]
+    # The end of the first epoch has logged it too.
+    assert place.steps("file", "metrics/train/MulticlassAccuracy") == [[*SIX, 5]]
     assert (tmp_path / "test/logs-rank0.txt").read_text().count("a start") == 3
 
 
@@ -187,9 +189,12 @@ def test_a_script_that_only_evaluates_purges_nothing(tmp_path):
 
 
 def test_two_ranks(tmp_path):
+    def script(trainer):
+        trainer.fit(train_dataloader=ResumableLoader(parts.Numbered(), 4), duration="6ba")
+
     place = Place(tmp_path)
-    assert place.start(parts.Sends(signal.SIGTERM, "batch_end", 3), ranks=2) == 75
-    assert place.start(ranks=2) == 0
+    assert place.start(parts.Sends(signal.SIGTERM, "batch_end", 3), script=script, ranks=2) == 75
+    assert place.start(script=script, ranks=2) == 0
     assert_one_run(place)
     assert (tmp_path / "test/logs-rank1.txt").read_text().count(LOSS) == 6
 
@@ -208,7 +213,7 @@ def test_the_loggers_of_a_curriculum(tmp_path):
     assert place.run(lambda: files.train(file, Kill(5))) == KILLED
     assert place.run(lambda: files.train(file)) == 0
     assert_one_run(place)
-    assert place.runs("file")[0][FIT] == list(zip(SIX, [1, 1, 1, 2, 2, 2], strict=True))
+    assert place.runs("file")[0][FIT] == FITS
 
 
 def test_a_run_that_records_no_metrics_has_no_callback_for_them(folder):
