@@ -129,9 +129,8 @@ def last_wandb_row(path: Path) -> tuple[int, set[str]] | None:
 
 def wandb_records(path: Path, start: int = 0) -> Iterator[Any]:
     """The whole records from the block at ``start`` on. The format is that of LevelDB's log."""
-    from google.protobuf.message import DecodeError
-    from wandb.proto import wandb_internal_pb2
-
+    record = importlib.import_module("wandb.proto.wandb_internal_pb2").Record
+    damage = importlib.import_module("google.protobuf.message").DecodeError
     pieces: list[bytes] = []
     for kind, piece in _wandb_chunks(path, start):
         if kind in (_WHOLE, _FIRST):
@@ -139,8 +138,8 @@ def wandb_records(path: Path, start: int = 0) -> Iterator[Any]:
         elif pieces:
             pieces.append(piece)
         if kind in (_WHOLE, _LAST) and pieces:
-            with contextlib.suppress(DecodeError):
-                yield wandb_internal_pb2.Record.FromString(b"".join(pieces))
+            with contextlib.suppress(damage):
+                yield record.FromString(b"".join(pieces))
             pieces = []
 
 

@@ -1,8 +1,10 @@
 """``FileLogger``: a restart appends, and marks the values of lost steps. What the job printed stays as it is."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -29,10 +31,14 @@ class File(OrderedBackend):
             return Path(format_name_with_dist(_numbered(given, number), setting.run_name))
 
         # Composer keeps this flag in a tuple, by a slip.
-        self._overwrites = logger.overwrite in (True, (True,)) and not setting.has_checkpoints
-        number = self.claim_number(str(path(1)), lambda each: not self._overwrites and path(each).is_file())
+        overwrites = logger.overwrite in (True, (True,)) and not setting.has_checkpoints
+        number = self.claim_number(str(path(1)), lambda each: not overwrites and path(each).is_file())
         if number > 1 and not self.goes_on:
             say(f"{path(1)} is another run's log, so this one goes to {path(number)}.")
+        if self.goes_on and not _prepare_to_append(path(number)):
+            closed, self.goes_on = path(number), False
+            number = self.note["number"] = next(each for each in count(number + 1) if not path(each).exists())
+            say(f"{closed} cannot be appended to, so the log goes on in {path(number)}.")
         self._path = path(number)
         logger.filename_format, logger.remote_file_name_format = _numbered(given, number), _numbered(remote, number)
         self._waiting: dict[str, Any] | None = {} if self.goes_on else None
@@ -58,15 +64,7 @@ class File(OrderedBackend):
             os.fsync(self.logger.file.fileno())
 
     def _init(self, state: State, logger: Logger) -> None:
-        if self._overwrites and not self.goes_on:
-            self.stock("init")(state, logger)
-            return
-        if self._path.is_file() and self._path.stat().st_size:
-            with self._path.open("a+b") as file:
-                file.seek(-1, os.SEEK_END)
-                if file.read(1) != b"\n":
-                    file.write(b"\n")
-        with insides.appending_to_files():
+        with insides.appending_to_files() if self.goes_on else contextlib.nullcontext():
             self.stock("init")(state, logger)
 
     def _log_hyperparameters(self, values: dict[str, Any]) -> None:
@@ -92,6 +90,20 @@ class File(OrderedBackend):
         for offset in lost:
             file.seek(offset)
             file.write(_UNDONE)
+
+
+def _prepare_to_append(path: Path) -> bool:
+    """End the line that a kill has torn. Some mounts of buckets open no existing file for writing."""
+    if not path.is_file():
+        return True
+    try:
+        with path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            if file.read(1) not in (b"", b"\n"):
+                file.write(b"\n")
+    except OSError:
+        return False
+    return True
 
 
 def _numbered(name: str, number: int) -> str:

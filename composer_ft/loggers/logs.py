@@ -123,7 +123,7 @@ class Logs(Callback):
         logger.log_metrics(values)
 
     def eval_standalone_end(self, state: State, logger: Logger) -> None:
-        self.flush()  # Python ends MLflow's threads before it closes the trainer.
+        self.flush()  # No save may follow.
 
     def close(self, state: State, logger: Logger) -> None:
         atexit.unregister(self._end)

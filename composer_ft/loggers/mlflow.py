@@ -28,11 +28,14 @@ class MLflow(Backend):
         self._found = None if self._id is None else self._look_up()
         """The run as it was before this start opened it."""
         self.goes_on = self._found is not None and self._id == note.get("id")
+        if setting.has_checkpoints and not setting.is_taken_over:
+            logger.resume = False  # It goes by the run's name, which a rewound run shares with the old one.
         self._parameters = set(() if self._found is None else self._found.data.params)
         self._has_up_to: dict[str, int] = {}
         self._flusher: threading.Thread | None = None
         self._backlog: list[tuple[dict[str, Any], int | None]] = []
         self._has_news = False
+        self._is_synchronous = insides.as_given(logger, "synchronous")
         self.replace("init", self._init)
         self.replace("log_hyperparameters", self._log_hyperparameters)
 
@@ -52,6 +55,12 @@ class MLflow(Backend):
         given = {new: old for old, new in self.logger.rename_metrics.items()}
         values = (value for key in last for value in self._client.get_metric_history(self._id, key))
         self.logged = {(given.get(each.key, each.key), each.step) for each in values if each.step >= first}
+
+    def begin_step(self, step: int) -> None:
+        self.logger.synchronous = self._is_synchronous
+
+    def fit_returned(self) -> None:
+        self.logger.synchronous = True  # At exit, Python stops MLflow's threads before the trainer closes.
 
     def steps_repeat(self) -> None:
         super().steps_repeat()
@@ -122,7 +131,8 @@ class MLflow(Backend):
     def _close(self, outcome: Outcome, has_say: bool) -> None:
         """In place of Composer's, which calls a preempted run finished or failed by how the trainer was closed."""
         mlflow.flush_async_logging()
-        before, status = self._found and self._found.info, self._client.get_run(self._id).info.status
+        before: Any = self._found and self._found.info
+        status = self._client.get_run(self._id).info.status
         keeps = before and (not has_say or (_STATUSES[outcome] == before.status and not self.has_logged))
         if status == "RUNNING":
             status = before.status if keeps else _STATUSES[outcome]

@@ -43,7 +43,7 @@ class WandB(Backend):
     def opened(self) -> None:
         self._run = wandb.run
         self.note["id"] = self._run.id
-        self.goes_on = self._run.id == self._earlier_id
+        self.goes_on = self._run.id == self._earlier_id and not self._run.disabled
 
     def go_back(self, step: int | None) -> None:
         if self.has_logged:  # A fit is called again after an error.
@@ -88,7 +88,8 @@ class WandB(Backend):
         self._hand_over()
 
     def end(self, outcome: Outcome, has_say: bool) -> None:
-        if self._run is None or wandb.run is not self._run or outcome not in _EXIT_CODES:
+        is_open = self._run is not None and wandb.run is self._run
+        if not is_open or outcome not in _EXIT_CODES:
             return
         if outcome is Outcome.STOPPED:
             self._run.mark_preempting()

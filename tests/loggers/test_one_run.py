@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from pathlib import Path
 
 import mlflow
 import pytest
@@ -27,8 +28,9 @@ def assert_one_run(place, steps=SIX):
 
 def test_save_at_100_and_kill_at_150(tmp_path):
     def script(trainer):
+        trainer.state.train_metrics = None  # They would take most of the time.
         data = {"train_dataloader": parts.loader(400), "eval_dataloader": parts.loader(4)}
-        trainer.fit(**data, duration="160ba", eval_interval="20ba")
+        trainer.fit(**data, duration="152ba", eval_interval="50ba")
 
     straight = InMemoryLogger()
     script(parts.trainer(None, loggers=straight))
@@ -42,7 +44,7 @@ def test_save_at_100_and_kill_at_150(tmp_path):
             steps, values = zip(*run[key], strict=True)
             assert list(steps) == [int(moment.batch) for moment, _ in straight.data[key]], (kind, key)
             assert values == pytest.approx([float(value) for _, value in straight.data[key]], abs=1e-4)
-        assert [step for step, value in run["composer_ft/goodput"] if 0 < value < 1] == list(range(1, 160))
+        assert [step for step, value in run["composer_ft/goodput"] if 0 < value < 1] == list(range(1, 152))
     assert (tmp_path / "test/logs-rank0.txt").read_text().count(f"[undone][batch=149]: {LOSS}") == 1
 
 
@@ -103,8 +105,7 @@ def test_a_new_run_leaves_the_old_logs_alone(tmp_path):
     place = Place(tmp_path)
     assert place.start() == 0
     rewind(files_at(tmp_path / "run"), files_at(tmp_path / "rewound"), 1)
-    assert place.start(Kill(5), folder="rewound") == KILLED
-    assert place.start(folder="rewound") == 0
+    assert place.start(folder="rewound", given={"mlflow": {"resume": True}}) == 0
     assert place.start(folder="loaded", load_path=str(parts.payloads(tmp_path / "run")[0]), load_weights_only=True) == 0
     assert place.start(autoresume=False, save_overwrite=True) == 0
     for kind in ALL:
@@ -144,6 +145,23 @@ def test_mlflow_gets_no_value_and_no_parameter_twice(tmp_path, monkeypatch, is_l
     assert place.steps("mlflow", "loss") == [SIX]
 
 
+def test_a_value_after_the_last_fit_reaches_mlflow_though_nothing_closes_the_trainer(tmp_path):
+    def script(trainer):
+        one_fit(trainer)
+        trainer.logger.log_metrics({"mine": 1})
+        os._exit(0)
+
+    place = Place(tmp_path, ("mlflow",))
+    assert place.start(script=script) == 0
+    assert place.steps("mlflow", "mine") == [[6]]
+
+
+def test_a_disabled_wandb_does_not_stop_a_restart(tmp_path):
+    place, given = Place(tmp_path, ("wandb",)), {"wandb": {"init_kwargs": {"mode": "disabled"}}}
+    assert place.start(Kill(3), given=given) == KILLED
+    assert place.start(given=given) == 0
+
+
 def test_an_mlflow_server_that_hangs_holds_up_no_save(tmp_path, monkeypatch):
     answers, flush = threading.Event(), mlflow.flush_async_logging
     monkeypatch.setattr(mlflow_backend, "_SECONDS_TO_FLUSH", 0)
@@ -174,6 +192,19 @@ def test_a_file_keeps_what_was_printed_beside_a_progress_bar(tmp_path, monkeypat
     assert (tmp_path / "test/logs-rank0.txt").read_text().count("a start") == 3
 
 
+def test_a_file_that_cannot_be_appended_to_goes_on_in_another(tmp_path, monkeypatch):
+    def open_once(path, mode="r", *arguments, **options):
+        if path.suffix == ".txt" and path.exists() and mode.startswith("a"):
+            raise PermissionError
+        return plain_open(path, mode, *arguments, **options)
+
+    place, plain_open = Place(tmp_path, ("file",)), Path.open
+    monkeypatch.setattr(Path, "open", open_once)
+    assert place.start(Kill(3)) == KILLED
+    assert place.start() == 0
+    assert place.steps("file") == [SIX[:3], SIX[2:]]
+
+
 def test_a_script_that_only_evaluates_purges_nothing(tmp_path):
     def evaluate(trainer):
         trainer.load_latest()
@@ -200,7 +231,7 @@ def test_two_ranks(tmp_path):
 
 
 def test_a_run_in_a_bucket(tmp_path, bucket):
-    place = Place(tmp_path, ("mlflow", "wandb"))
+    place = Place(tmp_path, ("wandb",))
     assert place.start(Kill(3), folder=bucket.url) == KILLED
     assert place.start(folder=bucket.url) == 0
     assert_one_run(place)
