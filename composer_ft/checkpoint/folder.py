@@ -1,6 +1,7 @@
 """A run's ``save_folder``: snapshots in, snapshots out."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ class RunFolder:
         self.files = files_at(self.name)
         self._store = Store(self.files, team)
         self.writer = Writer(self._store, team, options.trusted)
+        self.before_save: Callable[[], None] = lambda: None
+        """For what a kill must not lose once the checkpoint exists, such as logged values."""
         self._stock: tuple[str, Snapshot] | None = None
         self._stock_ledger: str | None = None
         self._rules = {**vars(options.retention), "fit_ends": options.keep_fit_ends}
@@ -135,6 +138,7 @@ class RunFolder:
         self, state: State, snapshot: Snapshot, ledger: Ledger, scores: dict[str, float], in_background: bool
     ) -> None:
         """The ``writer`` has it from here on."""
+        self.before_save()
         name, run_name = _format(self.options.filename, state.run_name, ledger), state.run_name
         notes = {"scores": scores, "retention": self._rules}
         self.writer.begin(state, snapshot, name, notes, in_background, lambda: self._tidy(run_name, ledger))

@@ -69,13 +69,7 @@ class Logs(Callback):
         notes.write()
         # What hooks log in the constructor, they have logged at the first start.
         self._is_heard, self._owes_rewind = not is_restart, True
-        begin_save = folder.begin_save
-
-        def flush_and_save(*arguments: Any) -> None:
-            self.flush()
-            begin_save(*arguments)
-
-        vars(folder)["begin_save"] = flush_and_save
+        folder.before_save = self.flush
 
     def restarted(self) -> None:
         """The keeper has the saved ledger."""
