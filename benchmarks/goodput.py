@@ -5,7 +5,8 @@ same seeded trace of allocations. Three in four end with notice (SIGTERM, then S
 SIGKILL alone. The trainers take turns at each allocation, in real processes.
 
 Held: from the fork to the end of the process, so a save after a notice is paid for and imports are not.
-Kept: the step that one more start goes on from. A kept step counts for its trainer's median step time in the trace.
+Kept: the step that one more start goes on from. A kept step counts for its trainer's median step time,
+    which flatters one that saves slow down. So it is also counted at the fastest trainer's, which suffers from noise.
 Redone: the share of finished steps that were not kept.
 Interval: a short run measures each trainer's costs, and the trace is replayed with them over a grid of intervals.
     Only the best is really run.
@@ -48,21 +49,21 @@ def run_trace(trace: list[Allocation], workload: Workload, costs: dict[str, Cost
         for job in list(jobs.values())[:: -1 if number % 2 else 1]:
             job.starts.append(job.run(allocation))
 
-    print("  Measured")
-    print(f"  {'':18} interval  goodput  kept steps  redone  held (s)  repairs  step (ms)")
+    steps = {name: median(each for start in job.starts for each in start.step_times()) for name, job in jobs.items()}
+    print(f"  {'Measured':18} interval  goodput  at the fastest step  kept steps  redone  held (s)  repairs  step (ms)")
     goodput, redone = {}, {}
     for name, job in jobs.items():
         kept = min(job.restart().steps) - 1
-        step = median(each for start in job.starts for each in start.step_times())
         shutil.rmtree(job.scratch)
         done, held = sum(len(start.steps) for start in job.starts), sum(start.held for start in job.starts)
-        goodput[name], redone[name] = kept * step / held, 1 - kept / max(done, 1)
-        print(f"  {name:18} {job.interval:>8} {goodput[name]:8.1%} {kept:11} {redone[name]:7.1%} {held:9.1f}", end="")
-        print(f" {job.repairs:8} {step * 1000:10.1f}")
-    rival = max((name for name in costs if name != OURS), key=goodput.__getitem__)
+        own, common = goodput[name] = kept * steps[name] / held, kept * min(steps.values()) / held
+        redone[name] = 1 - kept / max(done, 1)
+        print(f"  {name:18} {job.interval:>8} {own:8.1%} {common:20.1%} {kept:11} {redone[name]:7.1%}", end="")
+        print(f" {held:9.1f} {job.repairs:8} {steps[name] * 1000:10.1f}")
+    peers = [goodput[name] for name in costs if name != OURS]
     for name in (OURS, AUTO):
-        target = f"above {rival}'s {goodput[rival]:.1%}"
-        verdict(f"{name}, goodput", f"{goodput[name]:.1%}", target, goodput[name] > goodput[rival])
+        leads = all(ours > theirs for peer in peers for ours, theirs in zip(goodput[name], peer, strict=True))
+        verdict(f"{name}, goodput", "{:.1%} and {:.1%}".format(*goodput[name]), "above every peer by both", leads)
         verdict(f"{name}, steps redone", f"{redone[name]:.2%}", "under 1%", redone[name] < 0.01)
 
 
