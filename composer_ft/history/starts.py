@@ -86,12 +86,15 @@ class Start:
         )
 
 
-def read_starts(files: Files, but: str | None = None) -> list[Start]:
+def read_starts(
+    files: Files, but: str | None = None, unreadable: Callable[[str], None] = lambda name: None
+) -> list[Start]:
     """Oldest first, without those that only read the run or were of a run that it has replaced."""
 
     def read(name: str) -> Start | None:
         with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError):
             return Start.of(name, read_json(files, f"{ATTEMPTS}/{name}.json") or {})
+        unreadable(f"{ATTEMPTS}/{name}.json")
         return None
 
     names = [name.removesuffix(".json") for name in files.names(ATTEMPTS) if name.endswith(".json")]

@@ -15,6 +15,7 @@ from composer_ft.counters import Span, Stamp
 from composer_ft.errors import CheckpointError
 from composer_ft.history.starts import Start, read_each, read_starts, that_held_the_run, with_kept_steps
 from composer_ft.ledger import FitRecord, Ledger
+from composer_ft.notices import some
 
 _CHECKPOINTS_READ = 20
 _STARTS_WITHOUT_PROGRESS = 3
@@ -78,12 +79,14 @@ class Summary:
 
 
 def summarize(files: Files) -> Summary:
-    store = Store(files)
+    store, unreadable = Store(files), list[str]()
     with store.reading():
-        numbers, starts = store.numbers(), read_starts(files)
+        numbers, starts = store.numbers(), read_starts(files, unreadable=unreadable.append)
     if not numbers and not starts:
         raise CheckpointError(f"There is no run in {files.location}: it has no manifests/ and no attempts/.")
     manifests, warnings = _newest_manifests(store, numbers)
+    if unreadable:
+        warnings.append(f"The figures leave out starts whose records cannot be read: {some(sorted(unreadable))}.")
     ledger = ledger_of(manifests[-1]) if manifests else Ledger()
     saved = step = _step_of(ledger.records[-1]) if ledger.records else 0
     starts = [replace(each, status="killed") if _is_dead(each, starts, files) else each for each in starts]

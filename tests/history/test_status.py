@@ -139,7 +139,7 @@ def test_records_that_are_torn_are_passed_over_and_no_run_is_an_error(folder):
     for number, text in enumerate(("", "[1]", '{"started": 5}', "\xff")):
         (folder / f"attempts/0{number}.json").write_text(text, encoding="latin-1")
     next(folder.glob("attempts/*.trace")).write_text('{"curve": [[1, "<b>", 2], 7], "saves": 3}')
-    assert len(status(folder)["starts"]) == 1
+    assert len(status(folder)["starts"]) == 1 and "cannot be read: attempts/00.json" in status(folder)["warnings"][0]
     assert command("report", folder, folder / "page.html").exit_code == 0
 
 
