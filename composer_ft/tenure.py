@@ -35,6 +35,10 @@ class Tenure:
         self._fits = 0
         self._earlier_error = getattr(sys, "last_value", None)
 
+    @property
+    def has_lock(self) -> bool:
+        return self._has_lock
+
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
         """Around the trainer's constructor. The lock comes first, so that the checkpoint found stays the newest."""
@@ -64,7 +68,7 @@ class Tenure:
             if not self._has_lock or (self.folder.files.root is None and self._fits == 1):
                 self._require_lock()
             if not self.attempt.is_running:
-                self.attempt.update(status="running", reason=None)
+                self.attempt.update(status="running", reason=None, refused=False)
             yield
 
     def prepare_to_write(self, step: int) -> None:
@@ -146,6 +150,7 @@ class Tenure:
             reason = f"another process has saved to {self.folder.name} since this trainer was built"
         else:
             return
+        self.attempt.update(refused=not self._is_prepared)
         say(f"Nothing is trained, as {reason}. Run the same command again once that one has ended.")
         self.requests.listener.mark_stopped()
         raise Preempted(reason)

@@ -14,6 +14,8 @@ _STARTER_NAME = "spirals"
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path), default=f"{_STARTER_NAME}.yaml")
 def init(file: Path) -> None:
     """Write a small curriculum to FILE, by default spirals.yaml. It trains in seconds, with nothing to download."""
+    if file.suffix.lower() not in (".yaml", ".yml"):
+        raise click.UsageError(f"A curriculum's name ends in .yaml, such as {file.stem}.yaml.")
     # Named after the file, so that two curricula side by side do not share a folder.
     name = re.sub(r"[^\w-]+", "_", file.stem)
     starter = resources.files(__package__).joinpath("starter.yaml").read_text(encoding="utf-8")

@@ -17,4 +17,4 @@ def rewind(folder: str, new_folder: str, checkpoint: int) -> None:
 
         found = rewinding.rewind(common.run_folder(folder), common.run_folder(new_folder), checkpoint)
         click.echo(printable(f"{new_folder} stands at step {found.step:,}, in {found.fit}."))
-        click.echo("Run the job with that save_folder, and with a run_name of its own if it has loggers.")
+        click.echo("Run the job with that save_folder.")

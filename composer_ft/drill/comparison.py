@@ -37,7 +37,8 @@ def first_difference(straight: Sequence[Look], looks: Sequence[Look], ignored: C
             return _blamed(course, used)
         effect = _in_parts(expected, found)
         for name, before in stale.items():
-            if name in found.read or (before.part == "buffer" and found.moment.event == "batch_end"):
+            is_read = any(name == each or name.startswith(f"{each}.") for each in found.read)
+            if is_read or (before.part == "buffer" and found.moment.event == "batch_end"):
                 used[name] = before
                 if _has_mattered(before, expected.memory.get(name), found.memory.get(name)):
                     return replace(before, effect=effect)

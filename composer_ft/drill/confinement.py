@@ -10,7 +10,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR")
+_CACHES = {
+    "XDG_CACHE_HOME": ("huggingface", "torch", "composer_ft"),
+    "HF_HOME": ("hub", "datasets", "modules", "xet"),
+    "TORCH_HOME": ("hub",),
+    "HF_HUB_CACHE": ("",),
+    "HF_DATASETS_CACHE": ("",),
+    "TORCHINDUCTOR_CACHE_DIR": ("",),
+}
+"""Only the libraries' own folders: on a cluster, the first three often name the disk that holds the results too."""
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _NO_NEW_PRIVILEGES = 38
 _WRITE_REMOVE_AND_MAKE, _MOVE, _TRUNCATE = 0b1_1111_1111_0010, 1 << 13, 1 << 14
@@ -24,7 +32,8 @@ class Upload(BaseException):
 
 def caches(more: Iterable[str]) -> list[str]:
     """Folders of downloads and compiled kernels, which would be slow to fill again and hold no result."""
-    named = [os.environ.get("XDG_CACHE_HOME") or "~/.cache", *map(os.getenv, _CACHE_VARIABLES), *more]
+    roots = {"XDG_CACHE_HOME": "~/.cache"} | {name: os.environ[name] for name in _CACHES if os.environ.get(name)}
+    named = [*(f"{root}/{folder}" for name, root in roots.items() for folder in _CACHES[name]), *more]
     folders = [Path(each).expanduser().absolute() for each in named if each]
     folders = [folder for folder in folders if not Path.cwd().is_relative_to(folder)]
     for folder in folders:

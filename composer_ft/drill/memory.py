@@ -4,6 +4,9 @@ That an attribute differs after a restart is no fault yet: many hold a step's sc
 the old value would have been read.
 """
 
+import dataclasses
+import functools
+import types
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +21,7 @@ from composer_ft.drill.digests import digest
 
 _ONLY_REPORT = ("composer.callbacks.", "composer.loggers.", "composer.profiler.", "composer_ft.")
 _LIBRARIES = ("torch.", "torchvision.", "transformers.", "peft.", "composer.", "composer_ft.")
+_MOST_FIELDS = 32
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _OF_EVERY_OPTIMIZER = ("state", "param_groups", "defaults", "step", "_opt", "_zero_grad", "_warned")
 
@@ -33,11 +37,13 @@ class Memory:
         touched, values, read = dict(self._was_read), {}, []
         for title, owner in _hooks(state):
             self._watch(type(owner))
+            stock = _names_in_reporting_bases(type(owner))
             is_optimizer = isinstance(owner, torch.optim.Optimizer)
             for name, value in list(vars(owner).items()):
-                if not (is_optimizer and (name in _OF_EVERY_OPTIMIZER[:4] or name.startswith(_OF_EVERY_OPTIMIZER[4:]))):
-                    values[f"{title}.{name}"] = digest(value, whole=False)
-            read += [f"{title}.{name}" for (whose, name), is_read in touched.items() if is_read and whose == id(owner)]
+                is_common = name in _OF_EVERY_OPTIMIZER[:4] or name.startswith(_OF_EVERY_OPTIMIZER[4:])
+                if name not in stock and not (is_optimizer and is_common):
+                    values |= _digests(f"{title}.{name}", value)
+                    read += [f"{title}.{name}"] * touched.get((id(owner), name), False)
         # Modules are not watched for reads, which would break their compiling.
         for path, module in optimizer.bare_model(state).named_modules():
             if not type(module).__module__.startswith(_LIBRARIES) and not isinstance(module, Metric):
@@ -45,7 +51,7 @@ class Memory:
                     title = f"module {type(module).__name__}.{name}" + (f" (at {path})" if path else "")
                     values[title] = digest(vars(module)[name], whole=False)
         self._was_read.clear()
-        return values, [name for name in read if name in values]
+        return values, read
 
     def _watch(self, kind: Any) -> None:
         if kind in self._watched:
@@ -80,5 +86,21 @@ def _hooks(state: State) -> Iterator[tuple[str, Any]]:
 
 def _only_reports(callback: Any) -> bool:
     """Monitors such as ``SpeedMonitor`` rightly begin anew in each process."""
-    is_stock = any(kind.__module__.startswith(_ONLY_REPORT) for kind in type(callback).__mro__)
-    return is_stock and not isinstance(callback, EarlyStopper)
+    return type(callback).__module__.startswith(_ONLY_REPORT) and not isinstance(callback, EarlyStopper)
+
+
+@functools.cache
+def _names_in_reporting_bases(kind: type) -> set[str]:
+    """In a subclass of a monitor, only what the subclass adds is watched."""
+    bases = [each for each in kind.__mro__ if each.__module__.startswith(_ONLY_REPORT) and each is not EarlyStopper]
+    methods = (each for base in bases for each in vars(base).values() if isinstance(each, types.FunctionType))
+    return {name for method in methods for name in method.__code__.co_names}
+
+
+def _digests(title: str, value: Any) -> dict[str, str]:
+    """A small record goes field by field, so that a timer in it does not hide a count beside it."""
+    is_record = isinstance(value, types.SimpleNamespace) or dataclasses.is_dataclass(type(value))
+    fields = getattr(value, "__dict__", None) if is_record else value
+    if not (isinstance(fields, dict) and 0 < len(fields) <= _MOST_FIELDS and all(type(key) is str for key in fields)):
+        return {title: digest(value, whole=False)}
+    return {f"{title}.{key}": digest(each, whole=False) for key, each in fields.items()}

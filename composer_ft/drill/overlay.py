@@ -36,7 +36,7 @@ class Overlay:
 
     def install(self) -> None:
         reads, writes = self._to_read, self._to_write
-        for name in ("stat", "lstat", "listdir", "scandir", "access", "readlink"):
+        for name in ("stat", "lstat", "listdir", "scandir", "access", "readlink", "chdir"):
             _redirect(os, name, reads)
         for name in ("remove", "unlink", "rmdir"):
             setattr(os, name, self._deleting(getattr(os, name)))

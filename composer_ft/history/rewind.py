@@ -9,6 +9,7 @@ from composer_ft.checkpoint.lock import LOCK_FILE
 from composer_ft.checkpoint.manifest import Damaged, Manifest
 from composer_ft.checkpoint.store import Store, manifest_name
 from composer_ft.errors import CheckpointError
+from composer_ft.history.starts import read_starts
 from composer_ft.history.summary import Checkpoint, describe, ledger_of
 from composer_ft.notices import some, warn
 
@@ -48,7 +49,12 @@ def _needed(source: Store, number: int) -> list[Manifest]:
 def _still_missing(target: Store, manifests: list[Manifest]) -> list[Manifest]:
     present, wanted = target.numbers(), {each.number: each for each in manifests}
     own = {"manifests", ATTEMPTS, LOCK_FILE, *(_folder_of(each) for each in manifests)}
-    if set(target.files.names()) - own or any(wanted.get(each) != target.manifest(each) for each in present):
+    is_in_use = any(each.status == "running" for each in read_starts(target.files))
+    if (
+        is_in_use
+        or set(target.files.names()) - own
+        or any(wanted.get(each) != target.manifest(each) for each in present)
+    ):
         raise CheckpointError(f"{target.files.location} is not empty. The new run needs a folder of its own.")
     return [each for each in manifests if each.number not in present]
 

@@ -15,6 +15,7 @@ Result = TypeVar("Result")
 
 LOSING = ("running", "killed", "failed")
 """How a start can have ended with steps that are not saved. A killed one may still say that it is running."""
+_ONLOOKERS = ("read", "refused")
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Start:
         return cls(
             name=name,
             host=str(record["host"]),
-            status=str(record["status"]),
+            status="refused" if record.get("refused") else str(record["status"]),
             reason=record["reason"] and str(record["reason"]),
             fit=record["fit"] and str(record["fit"]),
             began=began,
@@ -89,7 +90,7 @@ class Start:
 def read_starts(
     files: Files, but: str | None = None, unreadable: Callable[[str], None] = lambda name: None
 ) -> list[Start]:
-    """Oldest first, without those that only read the run or were of a run that it has replaced."""
+    """Oldest first, without those that only read the run, found it taken, or were of a run that it has replaced."""
 
     def read(name: str) -> Start | None:
         with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError):
@@ -98,7 +99,9 @@ def read_starts(
         return None
 
     names = [name.removesuffix(".json") for name in files.names(ATTEMPTS) if name.endswith(".json")]
-    starts = [each for each in read_each(files, read, names) if each and each.status != "read" and each.name != but]
+    starts = [
+        each for each in read_each(files, read, names) if each and each.status not in _ONLOOKERS and each.name != but
+    ]
     return starts[max((place for place, each in enumerate(starts) if each.replaces_run), default=0) :]
 
 

@@ -99,7 +99,7 @@ def summarize(files: Files) -> Summary:
     kept = sum(each.kept for each in starts)
     return Summary(
         folder=files.location,
-        state="running" if live else starts[-1].status if starts else "not started",
+        state="running" if live else _state(starts, ledger),
         step=step,
         saved_step=saved,
         fits=[_progress(record, index) for index, record in enumerate(ledger.records)],
@@ -140,6 +140,12 @@ def _newest_manifests(store: Store, numbers: list[int]) -> tuple[list[Manifest],
     manifests = [each for each in found if isinstance(each, Manifest)]
     current = [each for each in manifests if each.number not in manifests[-1].abandoned]
     return current, [each for each in found if isinstance(each, str)]
+
+
+def _state(starts: list[Start], ledger: Ledger) -> str:
+    """A script can end without an error before its run has."""
+    has_ended_early = not (ledger.records and ledger.records[-1].finished)
+    return "idle" if not starts or (starts[-1].status == "finished" and has_ended_early) else starts[-1].status
 
 
 def _step_of(record: FitRecord) -> int:

@@ -8,8 +8,9 @@ from composer_ft.checkpoint.files import Files
 from composer_ft.checkpoint.manifest import Damaged, Manifest
 from composer_ft.checkpoint.store import Store
 from composer_ft.errors import CheckpointError
-from composer_ft.history.summary import describe
+from composer_ft.history.summary import describe, ledger_of
 from composer_ft.history.wording import size
+from composer_ft.notices import some
 
 
 class Finding(NamedTuple):
@@ -18,7 +19,7 @@ class Finding(NamedTuple):
 
 
 def verify(files: Files, load: bool, trusted: bool) -> Iterator[Finding]:
-    store, newest = Store(files), None
+    store, good, newest = Store(files), set(), None
     with store.reading():
         numbers = store.numbers()
     if not numbers:
@@ -37,9 +38,15 @@ def verify(files: Files, load: bool, trusted: bool) -> Iterator[Finding]:
         if load and (problem := _load(store, manifest, trusted)) is not None:
             yield Finding(f"{what}: DOES NOT LOAD: {problem}", False)
         else:
+            good.add(number)
             yield Finding(f"{what}: {'loads' if load else 'good'}", True)
-    if newest is not None:
-        yield Finding(f"A restart goes on from checkpoint {newest.number}.", True)
+    if newest is None or newest.number not in good:
+        return
+    yield Finding(f"A restart goes on from checkpoint {newest.number}.", True)
+    keeps_fit_ends = (newest.retention or {}).get("fit_ends")
+    if keeps_fit_ends is not False and (lost := sorted(ledger_of(newest).fit_ends() - good)):
+        ends = some(map(str, lost))
+        yield Finding(f"It needs keep_fit_ends=False, as these ends of fits are not there: {ends}.", not keeps_fit_ends)
 
 
 def _load(store: Store, manifest: Manifest, trusted: bool) -> str | None:

@@ -47,6 +47,8 @@ class Logs(Callback):
         self._notes: Notes | None = None
         self._is_heard = True
         self._owes_rewind = False
+        self._is_shut_out = False
+        """Whether another copy of the job has the run, and so its logs."""
         self._has_taken_part = self._has_ended = False
         self._error: BaseException | None = None
         self._earlier_error = getattr(sys, "last_value", None)
@@ -59,6 +61,7 @@ class Logs(Callback):
         known = [(name, each) for each in loggers for kind, name in _BACKENDS.items() if isinstance(each, kind)]
         if not known:
             return
+        self._is_shut_out = not self._tenure.has_lock
         notes = self._notes = Notes(folder.files, team, begins_anew)
         setting, counts = Setting(run_name, folder.files, is_restart, folder.is_taken_over), Counter[str]()
         for name, logger in known:
@@ -78,13 +81,13 @@ class Logs(Callback):
 
     def only_reads(self) -> None:
         """The run may be training in another process, whose newest values must stay."""
-        self._owes_rewind = False
+        self._owes_rewind = self._is_shut_out = False
 
     def fit_ended(self, error: BaseException | None) -> None:
         """At the end of each call of ``fit()``, whether it has trained or not."""
         self._error = error
         if error is None and not self._keeper.replaying:
-            self._has_taken_part = True
+            self._has_taken_part, self._is_shut_out = True, False
             self._rewind_if_owed(only_if=lambda backend: backend.sends_late)
             self._for_each(lambda backend: backend.fit_returned())
         self.flush()
@@ -103,7 +106,7 @@ class Logs(Callback):
         if self._error is not None and self._has_taken_part:
             step = int(state.timestamp.batch)
             self._for_each(lambda backend: backend.go_back(step))
-        self._error, self._has_taken_part = None, True
+        self._error, self._has_taken_part, self._is_shut_out = None, True, False
         self._rewind_if_owed()
         if any(each.setup.get("duration", {}).get("reset_time") for each in self._keeper.ledger.records):
             self._for_each(lambda backend: backend.steps_repeat())
@@ -129,7 +132,7 @@ class Logs(Callback):
 
     def _follow(self, backend: Backend) -> None:
         def log_metrics(metrics: dict[str, Any], step: int | None = None) -> None:
-            if self._is_heard:
+            if self._is_heard and not self._is_shut_out:
                 self._rewind_if_owed()
                 backend.log(metrics, step)
 

@@ -18,7 +18,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["a.yaml", "new/folder/b.yml", "my ${first} 'run'.yaml", "2024.yaml", "-größe"])
+@pytest.mark.parametrize("name", ["a.yaml", "new/folder/b.yml", "my ${first} 'run'.yaml", "2024.yaml", "-größe.yml"])
 def test_the_printed_commands_fit_the_file(name):
     printed = [shlex.split(line, comments=True) for line in command("init", "--", name).output.splitlines()[1:]]
     assert [words[:2] for words in printed] == [["composer-ft", each] for each in ("run", "status", "drill")]
@@ -32,13 +32,16 @@ def test_two_files_do_not_share_a_run():
     assert len({re.search(r"status (\S+)", command("init", name).output)[1] for name in ("a.yaml", "b.yaml")}) == 2
 
 
-@pytest.mark.parametrize(("name", "cause"), [("mine", "mine exists"), ("mine/a.yaml", "Cannot write"), (".", "direct")])
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("a.yml", "a.yml exists"), ("a.yml/a.yaml", "Cannot write"), (".", "direct"), ("a.txt", "ends in .yaml")],
+)
 def test_nothing_is_overwritten(name, cause):
-    Path("mine").write_text("precious")
+    Path("a.yml").write_text("precious")
     result = command("init", name)
     assert result.exit_code != 0
     assert cause in result.output
-    assert Path("mine").read_text() == "precious"
+    assert Path("a.yml").read_text() == "precious"
 
 
 def test_the_spirals_depend_on_their_seed_alone():

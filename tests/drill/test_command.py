@@ -33,7 +33,9 @@ if __name__ == "__main__":
     safetensors.torch.save_file({"weight": torch.ones(1)}, "export/model.safetensors")
     pathlib.Path("export/model.safetensors").rename("moved")
     assert open("notes.txt").read().startswith("real") and os.listdir("export") == []
+    os.makedirs("new", exist_ok=True)
     subprocess.run("echo drilled > by_shell.txt", shell=True)
+    os.chdir("new")
     urllib.request.urlopen(urllib.request.Request(address + "/model.pt", b"weights", method="PUT"))
 """
 CURRICULUM = """
@@ -81,7 +83,8 @@ def invoke(home, *words):
     return CliRunner().invoke(drill, ["--scratch", str(home.parent / "scratch"), *words], catch_exceptions=False)
 
 
-def test_a_script_passes_and_touches_nothing_of_the_real_run(home, server):
+def test_a_script_passes_and_touches_nothing_of_the_real_run(home, server, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(home / "export"))
     address, requests = server
     Path("train.py").write_text(SCRIPT)
     # The damaged manifest would stop a trainer that read it.

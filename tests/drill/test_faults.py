@@ -73,6 +73,18 @@ class Patience(Callback):
             state.stop_training()
 
 
+class Tally(SpeedMonitor):
+    """Its count lies beside a timer, in a subclass of a monitor."""
+
+    def __init__(self):
+        super().__init__()
+        self.notes = {"steps": 0, "began": time.time()}
+
+    def batch_end(self, state, logger):
+        super().batch_end(state, logger)
+        self.notes["steps"] += 1
+
+
 class Best(Callback):
     def __init__(self):
         self.best = 0
@@ -226,3 +238,8 @@ def test_a_fault_of_one_rank_is_found_past_what_is_ignored(tmp_path):
 
     with pytest.raises(AssertionError, match="On rank 1: In step 2 of fit 1, the data differs"):
         drill(job, steps=3, nproc=2, ignore=["Best"], scratch=tmp_path)
+
+
+def test_neither_a_timer_nor_a_stock_base_hides_a_forgotten_count(tmp_path):
+    with pytest.raises(AssertionError, match=r"Tally\.notes\.steps was not restored"):
+        drill(lambda: train(Tally()), scratch=tmp_path, steps=3)

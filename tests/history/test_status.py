@@ -11,8 +11,10 @@ from pathlib import Path
 
 import pytest
 from composer.core import Callback
+from composer.loggers import FileLogger
 from composer.optim import LinearScheduler
 
+from composer_ft import ResumeWarning
 from composer_ft.checkpoint import attempts, flight
 from composer_ft.checkpoint.trace import Trace
 from composer_ft.schedulers import over_run
@@ -178,3 +180,28 @@ def test_a_long_trace_stays_small_and_keeps_its_means():
     found = json.loads(trace.to_json())
     assert (len(found["curve"]), len(found["saves"])) == (200, 200)
     assert {loss for _, loss, _ in found["curve"]} == {0.5} and found["curve"][-1][0] == 102_400
+
+
+def test_a_script_that_ends_by_itself_within_a_run_has_not_finished_it(folder):
+    exit_codes(1, lambda: script(folder, Sends(signal.SIGTERM, "batch_end", 3)))
+    with pytest.warns(ResumeWarning, match="without reaching"):
+        parts.trainer(folder).close()
+    assert status(folder)["state"] == "idle"
+
+
+def test_a_second_copy_leaves_no_mark_on_the_figures_or_the_log(folder, tmp_path):
+    def copy(*callbacks):
+        trainer = parts.trainer(folder, *callbacks, loggers=FileLogger(str(log), flush_interval=1), save_interval="9ba")
+        trainer.eval(parts.loader(4))
+        trainer.fit(train_dataloader=parts.loader(), duration="4ba")
+        trainer.close()
+
+    class StartsAnother(Callback):
+        def batch_end(self, state, logger):
+            if state.timestamp.batch == 3:
+                assert exit_codes(1, copy) == [75]
+
+    log = tmp_path / "log.txt"
+    assert exit_codes(1, lambda: copy(StartsAnother())) == [0]
+    assert (status(folder)["state"], len(status(folder)["starts"])) == ("finished", 1)
+    assert "[undone]" not in log.read_text() and log.read_text().count("loss/train/total") >= 4

@@ -26,6 +26,12 @@ def test_verify_names_each_damaged_checkpoint_and_the_one_that_a_restart_takes(f
     assert result.exit_code == 1 and "A restart goes on from checkpoint 4." in result.output
 
 
+def test_verify_misses_the_end_of_a_fit_that_a_restart_loads(folder):
+    script(folder, Log(), fits=2)
+    (folder / "manifests/000005.json").unlink()
+    assert (result := command("verify", folder)).exit_code == 1 and "needs keep_fit_ends=False" in result.output
+
+
 class KeepsAnObject(Log):
     def state_dict(self):
         return {"path": os.stat_result(range(10))}
