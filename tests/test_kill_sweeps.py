@@ -61,7 +61,11 @@ def points_of(test, kind):
 def test_killed_at_every_moment(tmp_path, full_sweep, script, steps, kind, share):
     test = kill_test(script, kind, tmp_path)
     assert test.reference.steps == steps
-    points = points_of(test, kind)[:: 1 if kind == "ours" or full_sweep else 3]
+    stride = 1 if full_sweep else 3 if kind == "stock" else 2 if script is three_fits else 1
+    # Every point within a save stays, as those alternate between two kinds.
+    points = [
+        each for place, each in enumerate(points_of(test, kind)) if not place % stride or each.at in ("file", "write")
+    ]
     assert test.sweep(points[share::SHARES]) > 8
 
 

@@ -50,7 +50,8 @@ class Logs(Callback):
         self._is_shut_out = False
         """Whether another copy of the job has the run, and so its logs."""
         self._has_taken_part = self._has_ended = False
-        self._error: BaseException | None = None
+        self._ending: Outcome | None = None
+        """Of a fit that has raised. The error itself would keep the trainer alive, through its traceback."""
         self._earlier_error = getattr(sys, "last_value", None)
         self._saved_step: int | None = None
 
@@ -85,7 +86,7 @@ class Logs(Callback):
 
     def fit_ended(self, error: BaseException | None) -> None:
         """At the end of each call of ``fit()``, whether it has trained or not."""
-        self._error = error
+        self._ending = None if error is None else _outcome_of(error)
         if error is None and not self._keeper.replaying:
             self._has_taken_part, self._is_shut_out = True, False
             self._rewind_if_owed(only_if=lambda backend: backend.sends_late)
@@ -103,10 +104,10 @@ class Logs(Callback):
             atexit.register(self._end)  # After W&B's own exit hook, and so to run before it.
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        if self._error is not None and self._has_taken_part:
+        if self._ending is not None and self._has_taken_part:
             step = int(state.timestamp.batch)
             self._for_each(lambda backend: backend.go_back(step))
-        self._error, self._has_taken_part, self._is_shut_out = None, True, False
+        self._ending, self._has_taken_part, self._is_shut_out = None, True, False
         self._rewind_if_owed()
         if any(each.setup.get("duration", {}).get("reset_time") for each in self._keeper.ledger.records):
             self._for_each(lambda backend: backend.steps_repeat())
@@ -159,11 +160,18 @@ class Logs(Callback):
         assert self._tenure is not None
         # Python sets this before its exit hooks, if the script ended with an error outside any fit.
         last = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        error = self._error or sys.exc_info()[1] or (None if last is self._earlier_error else last)
-        if isinstance(error, Preempted | KeyboardInterrupt) or self._tenure.requests.listener.received is not None:
+        if self._tenure.requests.listener.received is not None:
             return Outcome.STOPPED
-        is_fine = error is None or (isinstance(error, SystemExit) and not error.code)
-        return Outcome.FINISHED if is_fine else Outcome.FAILED
+        if self._ending is not None:
+            return self._ending
+        return _outcome_of(sys.exc_info()[1] or (None if last is self._earlier_error else last))
+
+
+def _outcome_of(error: BaseException | None) -> Outcome:
+    if isinstance(error, Preempted | KeyboardInterrupt):
+        return Outcome.STOPPED
+    is_fine = error is None or (isinstance(error, SystemExit) and not error.code)
+    return Outcome.FINISHED if is_fine else Outcome.FAILED
 
 
 def _guarded(backend: Backend, action: Callable[[], None]) -> None:

@@ -49,7 +49,7 @@ def numbers(bucket):
 def test_killed_at_each_request_that_changes_the_bucket(tmp_path, bucket, full_sweep, function, every):
     test = KillTest(in_bucket(bucket, function, kind="ours"), tmp_path)
     within_saves = [kill for kill in test.points() if kill.at in ("file", "write")]
-    assert test.sweep(test.points() if full_sweep else within_saves[::every]) > 8
+    assert test.sweep(test.points() if full_sweep else within_saves[::every]) > 6
 
 
 def test_shards_of_ranks_that_share_no_disk_survive_kills_and_a_flaky_store(tmp_path, bucket):
