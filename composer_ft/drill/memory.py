@@ -34,10 +34,11 @@ class Memory:
 
     def look(self, state: State) -> tuple[dict[str, str], list[str]]:
         """The attributes' digests, and the names of those that were read since the last look."""
-        touched, values, read = dict(self._was_read), {}, []
+        touched, values, read = dict(self._was_read), dict[str, str](), list[str]()
         for title, owner in _hooks(state):
-            self._watch(type(owner))
-            stock = _names_in_reporting_bases(type(owner))
+            kind: type = type(owner)
+            self._watch(kind)
+            stock = _names_in_reporting_bases(kind)
             is_optimizer = isinstance(owner, torch.optim.Optimizer)
             for name, value in list(vars(owner).items()):
                 is_common = name in _OF_EVERY_OPTIMIZER[:4] or name.startswith(_OF_EVERY_OPTIMIZER[4:])
