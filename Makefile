@@ -1,20 +1,42 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# More workers than two cores have, as many tests wait for other processes.
+PARALLEL := -q -n $(shell [ "$$(nproc)" -gt 2 ] && echo 4 || echo 3) --dist worksteal
+PYTEST := $(BIN)/pytest $(PARALLEL)
+# Or each process that a test starts would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 NEWEST ?= .venv-newest-torch
 
-.PHONY: demo test test-gpu test-newest-torch soak benchmark
+.PHONY: demo docs lint test test-quick test-gpu test-simulated-gpu gpu-report test-newest-torch soak benchmark
 
 demo: .venv/.demo
 	$(BIN)/composer-ft run yamls/digits.yaml
 
-test: .venv/.test
+lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/lint-imports
+
+docs: .venv/.docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+test: lint docs
+	$(PYTEST)
+	$(MAKE) test-simulated-gpu
+
+# Only these files are collected, as importing the others takes longer than running the marked tests in them.
+test-quick: lint
+	$(PYTEST) -n auto --maxprocesses 4 -m quick $(shell grep -rl --include='test_*.py' mark.quick tests)
 
 test-gpu: .venv/.test
-	$(BIN)/pytest -q -m gpu tests/test_gpu.py $(ARGS)
+	FULL_SWEEP=1 $(PYTEST) -m gpu tests/gpu $(ARGS)
+
+test-simulated-gpu: .venv/.test
+	$(BIN)/python -m tests.simulated_cuda -m pytest $(PARALLEL) -m gpu tests/gpu $(ARGS)
+
+gpu-report: .venv/.test
+	$(BIN)/python benchmarks/gpu_report.py $(ARGS)
 
 # The first two installs are the route in docs/install.md, word for word.
 test-newest-torch:
@@ -24,10 +46,12 @@ test-newest-torch:
 	  click omegaconf pydantic "rich<14" ruamel.yaml safetensors xxhash
 	$(NEWEST)/bin/pip install --no-deps mosaicml==0.32.1 .
 	$(NEWEST)/bin/pip install -q hypothesis pytest pytest-xdist scikit-learn
-	$(NEWEST)/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS) \
-	  tests/test_exactness.py tests/test_trainer.py tests/test_ranks.py tests/formats tests/cli/test_run.py \
-	  tests/checkpoint/test_background.py tests/checkpoint/test_safe_load.py tests/checkpoint/test_store.py \
-	  tests/checkpoint/test_takeover.py
+	$(NEWEST)/bin/pytest $(PARALLEL) $(ARGS) \
+	  tests/end_to_end/test_exactness.py tests/end_to_end/test_ranks.py tests/test_trainer.py tests/formats \
+	  tests/cli/test_run.py tests/checkpoint/test_async_writer.py tests/checkpoint/test_safe_load.py \
+	  tests/storage/test_store.py tests/composer_adapter/test_import_checkpoint.py tests/resume_check \
+	  tests/objects/test_hooks.py tests/objects/test_models.py tests/objects/test_optimizers.py \
+	  tests/objects/test_ranks_own_state.py
 
 soak: .venv/.test
 	$(BIN)/python -m tests.soak $(ARGS)
@@ -35,9 +59,11 @@ soak: .venv/.test
 benchmark: .venv/.benchmark
 	$(BIN)/python benchmarks/exactness.py
 	$(BIN)/python benchmarks/saves.py
+	$(BIN)/python benchmarks/many_ranks.py
 	$(BIN)/python benchmarks/goodput.py
 	$(BIN)/python benchmarks/data_resume.py
 	$(BIN)/python benchmarks/many_stages.py
+	$(BIN)/python benchmarks/spike_guard.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -46,9 +72,15 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e ".[digits]"
 	touch $@
 
+.venv/.docs: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[docs]"
+	touch $@
+
+# uv takes one minute for this, and pip six.
 .venv/.test: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[test]"
-	touch $@ .venv/.demo
+	$(BIN)/pip install -q uv
+	$(BIN)/uv pip install -q --python $(BIN)/python -e ".[test]"
+	touch $@ .venv/.demo .venv/.docs
 
 .venv/.benchmark: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[benchmark]"

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from composer_ft.checkpoint.files import LocalFiles
-from composer_ft.checkpoint.store import Store
 from composer_ft.cli import main
+from composer_ft.storage.local import LocalBackend
+from composer_ft.storage.store import Store
 
 COUNTS = (250, 500, 1000)
 REPEATS = 3
@@ -50,7 +50,7 @@ def measure(place):
         file = write(place, count)
         check = statistics.median(seconds("plan", file, f"save_folder={place / 'none'}") for _ in range(REPEATS))
         training = seconds("run", file)
-        assert len(Store(LocalFiles(place / "run")).newest_manifest().ledger["records"]) == count
+        assert Store(LocalBackend(place / "run")).newest_manifest().fit_index + 1 == count
         yield count, check, statistics.median(seconds("run", file) for _ in range(REPEATS)), training
 
 

@@ -11,12 +11,12 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from parts import restores, s3_runs, save_costs, small_runs
+from parts import piling_up, restores, s3_runs, save_costs, small_runs, stops
 from parts.forks import TrialFailed
 from parts.workload import Workload
 
-SIZED_ROWS = (*save_costs.WAYS_OF_ROW, "restore")
-ROWS = (*SIZED_ROWS, "step", "flat", "s3")
+SIZED_ROWS = (*save_costs.WAYS_OF_ROW, "restore", "stop", "large-step")
+ROWS = (*SIZED_ROWS, "step", "record", "flat", "piling", "s3")
 
 
 def main() -> int:
@@ -48,11 +48,21 @@ def main() -> int:
             run(save_costs.report, rows, workload, options.rounds)
         if "restore" in options.only:
             run(restores.report, workload, options.rounds)
+        if "stop" in options.only:
+            run(stops.report, workload, options.rounds)
+        if "large-step" in options.only and options.device == "gpu":
+            run(small_runs.report_step, workload, options.rounds, 9, 1.02)
     print()
     if "step" in options.only:
-        run(small_runs.report_step, options.device, options.rounds)
+        tiny = Workload(0.3, options.device, layers=1)
+        run(small_runs.report_step, tiny, 3 * options.rounds, 50, 1.03)
+        run(small_runs.report_step, tiny, 3 * options.rounds, 50, 1.05, True)
+    if "record" in options.only:
+        run(small_runs.report_record)
     if "flat" in options.only:
         run(small_runs.report_flat, options.device)
+    if "piling" in options.only:
+        run(piling_up.report)
     if "s3" in options.only:
         run(s3_runs.report, options.device, options.rounds)
     return 1 if failures else 0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from composer_ft.errors import (
     CheckpointError,
+    DivergedError,
     Preempted,
     ResumeError,
     ResumeWarning,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckpointError",
+    "DivergedError",
     "FitTracker",
     "Preempted",
     "ResumeError",

@@ -1,4 +1,8 @@
-"""Schedulers and algorithms that read their time and horizon from the ledger."""
+"""Put schedulers and algorithms on the clock of each fit or of the whole run.
+
+Composer's schedulers read the trainer's clock, so in a second fit they begin part-way along their curve. ``over_fit``
+and ``over_run`` show them another clock. They need ``composer_ft.Trainer``, or Composer's with a ``FitTracker``.
+"""
 
 import functools
 import inspect
@@ -10,9 +14,9 @@ from composer.core import Algorithm, Event, State, Time
 from composer.optim import ComposerScheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from composer_ft import _composer, clock
-from composer_ft.bookkeeper import Bookkeeper
-from composer_ft.callbacks.fit_tracker import keeper_among
+from composer_ft.composer_adapter import clock
+from composer_ft.composer_adapter.internals.timing import convert_time
+from composer_ft.composer_adapter.ledger_tracker import LedgerTracker, tracker_among
 from composer_ft.errors import ResumeError
 
 __all__ = ["WarmupStableDecayScheduler", "over_fit", "over_run"]
@@ -25,14 +29,17 @@ def over_fit(scheduler: AnyAlgorithm) -> AnyAlgorithm: ...
 @overload
 def over_fit(scheduler: Callable[..., float]) -> ComposerScheduler: ...
 def over_fit(scheduler: Any) -> Any:
-    """Run a Composer scheduler on the clock of each fit: time starts at 0, and ``1dur`` is the fit's length.
+    """Run a scheduler on the clock of each fit: time starts at 0, and ``1dur`` is the fit's length.
+
+    Args:
+        scheduler: Any of Composer's schedulers, or a function of ``state`` or of ``state, ssr``. Or any algorithm.
+            Torch's schedulers count their own steps, so pass those to ``fit()`` unwrapped.
+
+    Returns:
+        A Composer scheduler. An algorithm is put on the clock in place, and returned.
 
     Example:
         >>> trainer.fit(train_dataloader=code, duration="5000ba", schedulers=over_fit(LinearScheduler()))
-
-    Args:
-        scheduler: Any of Composer's schedulers, or a function of ``state`` or of ``state, ssr``. Or an
-            algorithm, which is put on that clock in place and returned.
     """
     return _put_on("fit", scheduler) if isinstance(scheduler, Algorithm) else _Over("fit", scheduler)
 
@@ -42,19 +49,26 @@ def over_run(scheduler: AnyAlgorithm) -> AnyAlgorithm: ...
 @overload
 def over_run(scheduler: Callable[..., float]) -> ComposerScheduler: ...
 def over_run(scheduler: Any) -> Any:
-    """Run a Composer scheduler on the clock of the run: one curve across all fits, and ``1dur`` is ``total_duration``.
+    """Run a scheduler on the clock of the run: one curve across all fits, and ``1dur`` is ``total_duration``.
+
+    The trainer must have a ``total_duration``. ``reset_time`` leaves this clock alone, and an epoch on it counts as
+    the first fit's number of batches.
+
+    Args:
+        scheduler: A scheduler, a function or an algorithm, as for ``over_fit``.
+
+    Returns:
+        A Composer scheduler. An algorithm is put on the clock in place, and returned.
 
     Example:
         >>> trainer = Trainer(model=model, total_duration="8000ba", schedulers=over_run(CosineAnnealingScheduler()))
-
-    Args:
-        scheduler: Any of Composer's schedulers, or a function of ``state`` or of ``state, ssr``. Or an
-            algorithm, which is put on that clock in place and returned.
     """
     return _put_on("run", scheduler) if isinstance(scheduler, Algorithm) else _Over("run", scheduler)
 
 
 class _Over(ComposerScheduler, clock.Clocked):
+    """Calls a scheduler while the state shows the fit's clock or the run's."""
+
     def __init__(self, span: Literal["fit", "run"], scheduler: Callable[..., float]) -> None:
         if isinstance(scheduler, LRScheduler):
             raise TypeError(
@@ -70,15 +84,15 @@ class _Over(ComposerScheduler, clock.Clocked):
     def __call__(self, state: State, ssr: float = 1.0) -> float:
         if ssr != 1.0 and not self._takes_ratio:
             raise ValueError(f"scale_schedule_ratio needs a scheduler that takes (state, ssr), not {self.scheduler!r}.")
-        keeper = _keeper_for(self.span, state)
-        if not keeper.is_open:
-            return 1.0  # Composer asks before the fit has a record. The first rate is set when the fit opens.
-        with keeper.showing(self.span, state):
+        tracker = _tracker_for(self.span, state)
+        if not tracker.is_open:
+            return 1.0  # Composer asks before the fit has a record. The real value is set when the fit opens.
+        with tracker.showing(self.span, state):
             return self.scheduler(state, ssr) if self._takes_ratio else self.scheduler(state)
 
 
 def _put_on(span: str, algorithm: AnyAlgorithm) -> AnyAlgorithm:
-    """In place and not in a wrapper, since Composer orders, saves and finds algorithms by their class."""
+    """Put an algorithm on a clock. A wrapper would not do: Composer orders, saves and finds algorithms by class."""
     if clock.span_of(algorithm) is not None:
         raise TypeError(f"This {type(algorithm).__name__} is on the {clock.span_of(algorithm)}'s clock already.")
     methods = {name: functools.partial(_on_clock, span, name, algorithm) for name in ("match", "apply")}
@@ -87,17 +101,18 @@ def _put_on(span: str, algorithm: AnyAlgorithm) -> AnyAlgorithm:
 
 
 def _on_clock(span: str, method: str, algorithm: Algorithm, event: Event, state: State, *more: Any) -> Any:
-    call, keeper = getattr(type(algorithm), method), _keeper_for(span, state)
-    if not keeper.is_open:
+    call = getattr(type(algorithm), method)
+    tracker = _tracker_for(span, state)
+    if not tracker.is_open:
         return call(algorithm, event, state, *more)
-    with keeper.showing(span, state):
+    with tracker.showing(span, state):
         return call(algorithm, event, state, *more)
 
 
-def _keeper_for(span: str, state: State) -> Bookkeeper:
-    if (keeper := keeper_among(state.callbacks)) is None:
+def _tracker_for(span: str, state: State) -> LedgerTracker:
+    if (tracker := tracker_among(state.callbacks)) is None:
         raise ResumeError(f"over_{span} needs a ledger. Use composer_ft.Trainer, or add a FitTracker callback.")
-    return keeper
+    return tracker
 
 
 _DECAY_SHAPES: dict[str, Callable[[float], float]] = {
@@ -108,20 +123,20 @@ _DECAY_SHAPES: dict[str, Callable[[float], float]] = {
 
 
 class WarmupStableDecayScheduler(ComposerScheduler):
-    """Rise linearly from 0, hold the base rate, and decay over the last stretch.
+    """Raises the learning rate linearly from 0, holds it, and decays it over the last stretch.
 
     Up to the decay, the curve does not depend on the run's length if ``t_warmup`` is absolute.
-    So a run can be made longer without a jump in the rate.
-
-    Example:
-        >>> over_run(WarmupStableDecayScheduler(t_warmup="500ba", t_decay="0.1dur"))
+    So a run can be made longer before its decay, without a jump in the learning rate.
 
     Args:
         t_warmup: The length of the warm-up. ``scale_schedule_ratio`` does not scale it.
-        t_decay: The length of the decay, which ends at ``t_max``.
-        t_max: The end of the schedule.
-        alpha_f: The final multiplier of the base rate.
-        shape: ``linear``, ``cosine``, or ``sqrt`` for one minus the square root.
+        t_decay: The length of the decay, in the unit of ``t_max`` or in ``dur``.
+        t_max: The time at which the decay ends.
+        alpha_f: The final multiplier of the base learning rate.
+        shape: The decay's shape: ``linear``, ``cosine``, or ``sqrt`` for one minus the square root.
+
+    Example:
+        >>> over_run(WarmupStableDecayScheduler(t_warmup="500ba", t_decay="0.1dur"))
     """
 
     def __init__(
@@ -141,8 +156,8 @@ class WarmupStableDecayScheduler(ComposerScheduler):
         self.shape = shape
 
     def __call__(self, state: State, ssr: float = 1.0) -> float:
-        warmup = _composer.convert_time(self.t_warmup, state)
-        decay, end = (_composer.convert_time(time, state, ssr) for time in (self.t_decay, self.t_max))
+        warmup = convert_time(self.t_warmup, state)
+        decay, end = (convert_time(time, state, ssr) for time in (self.t_decay, self.t_max))
         if decay.unit != end.unit:
             raise ValueError(f"t_decay ({decay}) and t_max ({end}) must be in the same unit.")
         if decay.value + (warmup.value if warmup.unit == end.unit else 0) > end.value:

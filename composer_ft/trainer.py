@@ -1,49 +1,56 @@
 """Composer's ``Trainer``, made to survive a kill at any moment."""
 
 import contextlib
+import datetime
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
-import composer
-from composer.core import Callback, Event, Time
-from composer.loggers import ProgressBarLogger
+from composer.core import Callback, Time
+from composer.loggers import LoggerDestination, ProgressBarLogger
 from composer.utils import ensure_tuple
 from torch.optim import Optimizer
 
-from composer_ft import _composer, arguments, parallel, ranks
-from composer_ft._composer.loggers import mend_wandb, uploads_files
-from composer_ft.callbacks.fit_tracker import keeper_among
-from composer_ft.changes import Setup, allowed_keys
-from composer_ft.checkpoint import payload, safe_load, takeover
-from composer_ft.checkpoint.options import SaveOptions
-from composer_ft.checkpoint.policy import Interval, WhenToSave
-from composer_ft.checkpoint.retention import Retention
-from composer_ft.clock import to_timestamp
-from composer_ft.data.replay import start_persistent_workers
+from composer_ft.callbacks.fit_tracker import FitTracker
+from composer_ft.callbacks.preemption import Preemption, monitor_among
+from composer_ft.checkpoint.save_policy import SaveReason
+from composer_ft.composer_adapter import arguments, import_checkpoint, parallel, ranks
+from composer_ft.composer_adapter.clock import parse_total, to_timestamp
+from composer_ft.composer_adapter.compat import savers, used_folder
+from composer_ft.composer_adapter.compat.extra_saves import ExtraSaves
+from composer_ft.composer_adapter.compat.load_path import LoadPath
+from composer_ft.composer_adapter.fit_runner import FitRunner
+from composer_ft.composer_adapter.guarding import Rewind
+from composer_ft.composer_adapter.import_checkpoint import ImportingManager
+from composer_ft.composer_adapter.internals.hooked_trainer import HookedTrainer
+from composer_ft.composer_adapter.internals.loggers import patch_wandb, uploads_files
+from composer_ft.composer_adapter.internals.trainer import hparams_corrected, mute_loggers
+from composer_ft.composer_adapter.ledger_tracker import LedgerTracker, tracker_among
+from composer_ft.composer_adapter.loggers import progress_bar
+from composer_ft.composer_adapter.loggers.backend import RunContext
+from composer_ft.composer_adapter.loggers.logs import Logs, any_records
+from composer_ft.composer_adapter.restore import restore_for_inference
+from composer_ft.composer_adapter.save_interval import Interval, IsDue, parse_interval
 from composer_ft.data.shared_memory import remove_stale_segments
-from composer_ft.decision import Rules
-from composer_ft.errors import CheckpointError, ResumeError, StaleWeightsError
-from composer_ft.loggers import bar
-from composer_ft.loggers.logs import Logs, any_records
-from composer_ft.notices import warn
-from composer_ft.restore import restore_for_inference
-from composer_ft.run import Run
-from composer_ft.tenure import Tenure
+from composer_ft.errors import CheckpointError, ResumeError
+from composer_ft.ledger.config_diff import allowed_keys
+from composer_ft.ledger.resume_plan import Rules
+from composer_ft.preemption.deadline import parse_limit
+from composer_ft.session import NullSession, Session
+from composer_ft.storage.retry import asking_for_a_restart
+from composer_ft.utils.logging import log_info, warn
 
 # A script builds its StreamingDataset before its trainer, so the import is the only moment early enough.
 remove_stale_segments()
 
-DIST_TIMEOUT = inspect.signature(composer.Trainer).parameters["dist_timeout"].default
 
-
-class Trainer(_composer.SeamedTrainer):
+class Trainer(HookedTrainer):
     """A drop-in ``composer.Trainer``: run the same script again, and get the same model.
 
     After a restart the script runs from its top. Each finished ``fit()`` loads its own end and returns,
-    and the interrupted one goes on from the newest good checkpoint. The constructor loads no checkpoint.
+    and the interrupted one resumes from the newest good checkpoint. The constructor loads no checkpoint.
 
     Example:
         >>> trainer = Trainer(model=model, optimizers=optimizer, run_name="demo",
@@ -58,16 +65,29 @@ class Trainer(_composer.SeamedTrainer):
         trust_checkpoints: Load checkpoints without restriction, which can run code from them.
         save_on_exception: After an error in the loader, the forward or the backward pass, save the last completed step.
         save_in_background: Train on while a checkpoint is written. It takes the host memory of one checkpoint.
-        save_interval: As in Composer; or a wall time such as ``"10min"``; or ``"auto"``, which wastes the least time.
-        keep_every: Keep every Nth checkpoint for good, beside the ``save_num_checkpoints_to_keep`` newest.
+        hang_timeout: Exit with code 75 after this long without progress: seconds, or a time such as ``"10min"``.
+        max_attempts_without_progress: Refuse to start, with exit code 1, once so many in a row have saved nothing.
+        allow_nonfinite: Patterns for the names of weights that become NaN or infinite on purpose, such as ``["*"]``.
+        keep_every: Beside the ``save_num_checkpoints_to_keep`` newest, save and keep for good each multiple of a
+            time such as ``"1000ba"``. A number N keeps every Nth checkpoint.
         keep_best: Keep this many of the checkpoints with the best ``best_metric`` too.
         best_metric: An evaluator's label and a metric's name, such as ``"eval/CrossEntropy"``.
         best_mode: Which way is better: ``"min"`` or ``"max"``.
-        **stock: The other arguments of ``composer.Trainer``.
+        callbacks: As in Composer. A ``FitTracker`` and a ``Preemption`` are added unless you pass your own.
+        autoresume: Resume the run in ``save_folder``, if there is one. It needs a ``run_name``.
+        save_folder: A path or a bucket's URL, which all ranks and all restarts share.
+        save_filename: As in Composer, but always a plain ``.pt`` file.
+        save_latest_filename: The name of the link to the newest checkpoint, on a disk.
+        save_interval: As in Composer; or a wall time such as ``"10min"``; or ``"auto"``, which wastes the least time.
+        save_overwrite: Without ``autoresume``, begin a new run in a folder that holds checkpoints.
+        save_num_checkpoints_to_keep: How many of the newest checkpoints stay, or -1 for all.
+        spin_dataloaders: Has no effect: the data always resumes where it stopped.
+        **kwargs: The other arguments of ``composer.Trainer``.
     """
 
-    _begun_fits_keep_their_horizon: ClassVar[bool] = False
+    _rules: ClassVar[Rules] = Rules(can_allow=True)
 
+    @asking_for_a_restart()
     def __init__(
         self,
         *,
@@ -77,7 +97,10 @@ class Trainer(_composer.SeamedTrainer):
         trust_checkpoints: bool = False,
         save_on_exception: bool = False,
         save_in_background: bool = True,
-        keep_every: int | None = None,
+        hang_timeout: float | str | datetime.timedelta | None = None,
+        max_attempts_without_progress: int | None = None,
+        allow_nonfinite: str | Sequence[str] | None = None,
+        keep_every: int | str | Time | None = None,
         keep_best: int | None = None,
         best_metric: str | None = None,
         best_mode: str | None = None,
@@ -90,102 +113,81 @@ class Trainer(_composer.SeamedTrainer):
         save_overwrite: bool = False,
         save_num_checkpoints_to_keep: int = -1,
         spin_dataloaders: bool = True,
-        **stock: Any,
+        **kwargs: Any,
     ) -> None:
-        callbacks = arguments.with_tracker(ensure_tuple(callbacks), total_duration)
-        arguments.refuse_unsupported(save_folder, autoresume, save_on_exception, callbacks, stock)
+        allowed = allowed_keys(allow_changes)
+        named = {name: value for name, value in locals().items() if name in _OWN_ARGUMENTS}
+        named["allow_changes"] = None if allow_changes is None else sorted(allowed)
+        given = savers.with_main_saver(named | kwargs)
+        callbacks = list(ensure_tuple(given["callbacks"]))
+        self._main_saver = savers.main_saver(named)
+        self._autoresume = autoresume
+        self._strict = kwargs.get("load_strict_model_weights", True)
+        self._tracker = _find_or_add_tracker(callbacks)
+        self._tracker.set_total(parse_total(total_duration))
         _note_spinning(spin_dataloaders)
-        allowed, when = allowed_keys(allow_changes), WhenToSave(save_interval)
-        keeper = keeper_among(callbacks)
-        assert keeper is not None
-        keeper.driven_by_trainer = True
-        self._fit_name: str | None = None
-        self._calls_before_fit = 0
-        self._has_loaded_latest = False
-        ranks.join(stock.get("device"), stock.get("dist_timeout", DIST_TIMEOUT))
 
-        tenure = None
-        if save_folder is not None:
-            names = str(save_folder), save_filename, save_latest_filename
-            retention = Retention(save_num_checkpoints_to_keep, keep_every, keep_best, best_metric, best_mode)
-            options = SaveOptions(*names, retention, keep_fit_ends, trust_checkpoints, save_in_background)
-            stock["run_name"] = arguments.run_name(stock.get("run_name"), must_be_stable=autoresume)
-            callbacks, requests = arguments.with_preemption(callbacks)
-            tenure = Tenure(options, stock["run_name"], requests, when)
-            keeper.on_close = tenure.close
-        folder = None if tenure is None else tenure.folder
-        keeper.rules = Rules(allowed, True, self._begun_fits_keep_their_horizon, folder.name if folder else "this run")
-        loggers = ensure_tuple(stock.get("loggers"))
-        mend_wandb(loggers)
-        self._logs = Logs(keeper, tenure)
+        session, manager, is_save_due = _open_session(given, kwargs, callbacks, allowed)
+        self._session = session
+        self._manager = manager
+        rules = replace(self._rules, allowed=allowed, run=self._rules.run if manager is None else manager.name)
+        self._tracker.attach_trainer(rules, on_close=session.close)
+        loggers = ensure_tuple(kwargs.get("loggers"))
+        patch_wandb(loggers)
+        self._logs = Logs(self._tracker, session if isinstance(session, Session) else None)
         if any_records(loggers):  # Each callback costs a step some time.
-            callbacks = [self._logs, *callbacks]
+            callbacks.insert(0, self._logs)
+        hparams = arguments.as_hparams(named, given)
 
-        with contextlib.nullcontext() if tenure is None else tenure.starting():
-            is_restart = folder is not None and autoresume and folder.open(True, stock.get("load_path") is not None)
-            if folder is not None and stock.get("seed") is None:
-                stock["seed"] = folder.seed()
-            may_write = folder is None or autoresume or save_overwrite or not folder.holds_checkpoints()
-            if folder is not None:
-                self._logs.claim(loggers, stock["run_name"], is_restart, begins_anew=may_write and not autoresume)
-            self._construct(trust_checkpoints, is_restart, callbacks=callbacks, **stock)
-            strict = stock.get("load_strict_model_weights", True)
-            self._run = Run(self.state, keeper, tenure, when, strict, save_on_exception)
-            self._run.may_write = may_write
-            self._find_place(is_restart, None if stock.get("load_path") is None else str(stock["load_path"]))
-        for each in self.logger.destinations:
-            if isinstance(each, ProgressBarLogger):
-                bar.follow_the_clock(each)
-        if folder is not None and any(map(uploads_files, self.logger.destinations)):
-            warn(f"Checkpoints are not uploaded through loggers. A restart needs {folder.name} itself.")
-
-    def _find_place(self, is_restart: bool, origin: str | None) -> None:
-        """Take up the folder's ledger, or begin a new one at the ``load_path`` given as ``origin``."""
-        run, keeper, folder, loaded_rng = self._run, self._run.keeper, self._run.folder, self._take_loaded_rng()
-        if folder is None or not is_restart:
-            run.loaded_rng, keeper.ledger.load_path = loaded_rng, origin
-            return
-        folder.take_over(self.state.max_duration, keeper.given_total)
-        ledger = folder.ledger()
-        assert ledger is not None
-        run.when.owed = keeper.given_total not in (None, ledger.total_duration)
-        keeper.adopt(ledger, self.state)
-        if not folder.is_taken_over and origin not in (None, ledger.load_path):
-            warn(f"load_path {origin} only begins a new run. This one goes on from {folder.name}.")
-        _composer.mute_loggers(self, True)
-        self._logs.restarted()
-
-    def _construct(self, trusted: bool, is_restart: bool, **stock: Any) -> None:
-        """Run Composer's constructor, with no checkpoints of its own and a restricted ``load_path``."""
-        source = stock.get("load_path")
-        is_local = source is not None and "://" not in str(source) and stock.get("load_object_store") is None
-        if is_restart and is_local and "{" not in str(source) and not Path(str(source)).exists():
-            warn(f"load_path {source} is gone. The run goes on, but code before the first fit sees other weights.")
-            stock["load_path"] = None
-        loaded = []
-
-        def read(path: str) -> Any:
-            loaded.append(safe_load.load_foreign(path, trusted))
-            return loaded[0]
-
-        with _composer.load_path_read_by(read), safe_load.restricted_shards(source is not None and not trusted):
-            super().__init__(spin_dataloaders=False, **stock)
-        if loaded and stock.get("load_strict_model_weights", True) and not stock.get("load_ignore_keys"):
-            payload.check_model(self.state, loaded[0]["state"]["model"], str(source), strict=True)
+        with session.starting():
+            load_path = LoadPath(kwargs, manager, self._tracker, trust_checkpoints)
+            is_restart = manager is not None and autoresume and manager.open(True, load_path.is_given)
+            if isinstance(session, Session) and autoresume and not is_restart:
+                session.refuse_if_checkpoints_are_gone()
+            is_used = manager is not None and not autoresume and manager.holds_checkpoints()
+            if manager is not None:
+                if kwargs.get("seed") is None:
+                    kwargs["seed"] = manager.seed()
+                begins_anew = not autoresume and (given["save_overwrite"] or not is_used)
+                context = RunContext(kwargs["run_name"], manager.backend, is_restart, manager.is_importing)
+                self._logs.claim(loggers, context, begins_anew)
+            with hparams_corrected(hparams), load_path.reading(is_restart) as source:
+                kwargs["load_path"] = source
+                super().__init__(callbacks=callbacks, spin_dataloaders=False, **kwargs)
+            load_path.check_model(self.state, session.coordinator)
+            self._runner = FitRunner(self.state, self._tracker, session, manager, is_save_due, self._strict)
+            loaded_rng = self._take_loaded_rng()
+            if manager is not None and is_restart:
+                self._resume_run(manager, load_path)
+            else:
+                origin = load_path.origin(self.state, loaded_rng)
+                check = used_folder.begin_run(manager, self._tracker, load_path, is_used, given["save_overwrite"])
+                self._runner.begin_run(origin, check)
+        self._extra_saves = None
+        if isinstance(session, Session):
+            self._extra_saves = ExtraSaves(session, self._tracker, self._runner.fit_state)
+        for destination in self.logger.destinations:
+            if isinstance(destination, ProgressBarLogger):
+                progress_bar.follow_the_clock(destination)
+        if manager is not None:
+            self._logs.guard(self.logger.destinations)
+            _note_storage(manager, self.logger.destinations)
 
     @property
     def replaying(self) -> bool:
-        """True while the script is passing work already done; false once nothing later is recorded."""
-        return self._run.keeper.replaying and not self._has_loaded_latest
+        """True while the script is passing work already done; false once nothing later is recorded.
+
+        Example:
+            >>> trainer.fit(duration="2ep")
+            >>> if not trainer.replaying:
+            ...     send_report()
+        """
+        return self._tracker.replaying
 
     @property
     def saved_checkpoints(self) -> list[str]:
         """The checkpoints that are still kept, up to where the script stands, oldest first."""
-        folder, keeper = self._run.folder, self._run.keeper
-        if folder is None:
-            return super().saved_checkpoints
-        passed = [record.checkpoint or 0 for record in keeper.ledger.records[: keeper.position]]
-        return folder.payload_paths(up_to=max(passed, default=0) if self.replaying else None)
+        return super().saved_checkpoints if self._extra_saves is None else self._extra_saves.saved_checkpoints()
 
     def fit(
         self,
@@ -193,155 +195,206 @@ class Trainer(_composer.SeamedTrainer):
         name: str | None = None,
         optimizers: Optimizer | Sequence[Optimizer] | None = None,
         spin_dataloaders: bool | None = None,
-        **stock: Any,
+        **kwargs: Any,
     ) -> None:
-        """Train, unless an earlier start of the script has done so.
+        """Train, unless an earlier attempt of the script has done so.
+
+        Example:
+            >>> trainer.fit(name="anneal", train_dataloader=loader, duration="500ba")
 
         Args:
             name: A label for messages. It also tells apart fits that are otherwise alike.
             optimizers: A new optimizer, for this fit and later ones.
-            spin_dataloaders: Has no effect: the data always goes on where it stopped.
-            **stock: The other arguments of ``composer.Trainer.fit``.
+            spin_dataloaders: Has no effect: the data always resumes where it stopped.
+            **kwargs: The other arguments of ``composer.Trainer.fit``.
+
+        Raises:
+            SetupChangedError: The call differs from the saved one in a way that ``allow_changes`` does not name.
+            DivergedError: The weights are no longer finite.
+            Preempted: The run was asked to stop, and has saved. Or its storage has kept failing.
         """
-        state, keeper = self.state, self._run.keeper
-        if self._has_loaded_latest:
+        if self._tracker.is_read_only:
             raise ResumeError("fit() cannot follow load_latest(). Leave that out: fit() loads what it needs by itself.")
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string, not {name!r}.")
         _note_spinning(spin_dataloaders)
-        if keeper.is_open:
-            self._run.prepare_retry(state)
-        if optimizers is not None:
-            self._replace_optimizer(optimizers, stock)
         self._fit_name = name
-        before, position = (state.timestamp, state.max_duration), keeper.position
-        try:
-            super().fit(**stock)
-        except BaseException as error:
-            self._logs.fit_ended(error)
-            if keeper.position > position and self._run.folder is not None:
-                keeper.reopen()
-            elif keeper.position == position and not keeper.is_open:
-                state.timestamp, state.max_duration = before
-            raise
-        finally:
-            _composer.mute_loggers(self, self.replaying)
-        self._logs.fit_ended(None)
+        while True:
+            with contextlib.suppress(Rewind):
+                self._call_fit(optimizers, dict(kwargs))
+                break
+        if self._main_saver is not None:
+            self._main_saver.saved_checkpoints = self.saved_checkpoints
 
+    @asking_for_a_restart()
     def load_latest(self) -> None:
-        """Load the newest good checkpoint now, for scripts that only evaluate or export."""
-        run, folder = self._run, self._run.folder
-        if folder is None or (snapshot := folder.load_newest_of_a_live_run(self.state)) is None:
-            raise CheckpointError(
-                f"There is no checkpoint in {folder.name if folder else 'a run without save_folder'}."
-            )
-        assert run.tenure is not None
-        run.tenure.only_reads()
+        """Load the newest good checkpoint now, for scripts that only evaluate or export. The run may be training.
+
+        Example:
+            >>> trainer = Trainer(model=model, run_name="demo", save_folder="runs/demo", autoresume=True)
+            >>> trainer.load_latest()
+            >>> trainer.eval(eval_dataloader=loader)
+
+        Raises:
+            CheckpointError: The ``save_folder`` holds no checkpoint.
+        """
+        session = self._session
+        if not isinstance(session, Session):
+            raise CheckpointError("There is no checkpoint in a run without save_folder.")
+        folder = session.manager.name
+        if (snapshot := session.manager.restore_from_live_run(self._runner.fit_state)) is None:
+            raise CheckpointError(f"There is no checkpoint in {folder}.")
+        session.only_read()
         self._logs.only_reads()
-        restore_for_inference(self.state, self.logger, snapshot, f"the newest checkpoint in {folder.name}", run.strict)
-        self.state.timestamp = to_timestamp(takeover.stamp_of(snapshot))
-        self._has_loaded_latest = True
-        run.keeper.expects_fits = run.keeper.weights_are_stale = False
-        _composer.mute_loggers(self, False)
+        restore_for_inference(self.state, self.logger, snapshot, f"the newest checkpoint in {folder}", self._strict)
+        self.state.timestamp = to_timestamp(import_checkpoint.stamp_of(snapshot))
+        self._tracker.only_read()
+        mute_loggers(self, False)
 
     def eval(self, *args: Any, **kwargs: Any) -> None:
-        """As in Composer, but never on weights that a restart has not loaded yet."""
-        self._require_weights("eval")
-        super().eval(*args, **kwargs)
+        """Evaluate, with the arguments of ``composer.Trainer.eval``.
+
+        Example:
+            >>> trainer.fit(duration="2ep")
+            >>> trainer.eval(eval_dataloader=loader)  # On that fit's weights, after a restart too.
+
+        Raises:
+            StaleWeightsError: A restart has not loaded the weights that this call saw the first time.
+        """
+        self._tracker.require_weights("eval")
+        with self._runner.outside_a_fit(self):
+            super().eval(*args, **kwargs)
         parallel.reshard(self.state)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        """As in Composer, but never on weights that a restart has not loaded yet."""
-        self._require_weights("predict")
-        outputs = super().predict(*args, **kwargs)
+        """Predict, with the arguments of ``composer.Trainer.predict``. Like ``eval``, it refuses stale weights."""
+        self._tracker.require_weights("predict")
+        with self._runner.outside_a_fit(self):
+            outputs = super().predict(*args, **kwargs)
         parallel.reshard(self.state)
         return outputs
 
     def export_for_inference(self, *args: Any, **kwargs: Any) -> None:
-        """As in Composer, but never on weights that a restart has not loaded yet."""
-        self._require_weights("export_for_inference")
+        """Export, with the arguments of Composer's method. Like ``eval``, it refuses stale weights."""
+        self._tracker.require_weights("export_for_inference")
         super().export_for_inference(*args, **kwargs)
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        """As in Composer, but never on weights that a restart has not loaded yet."""
-        self._require_weights("save_checkpoint")
+    def save_checkpoint(self, name: str = "ep{epoch}-ba{batch}-rank{rank}", **kwargs: Any) -> Any:
+        """Write one of Composer's own checkpoints. Like ``eval``, it refuses stale weights.
+
+        Example:
+            >>> trainer.save_checkpoint("exports/final.pt", weights_only=True)
+
+        Args:
+            name: The pattern of the file's path.
+            **kwargs: The other arguments of ``composer.Trainer.save_checkpoint``.
+        """
+        self._tracker.require_weights("save_checkpoint")
+        savers.unlink_before_saving(self.state, name)
         without_state = [optimizer for optimizer in self.state.optimizers if not optimizer.state]
         try:
-            return super().save_checkpoint(*args, **kwargs)
+            return super().save_checkpoint(name, **kwargs)
         finally:
             for optimizer in without_state:
                 optimizer.state.clear()  # Composer fills it with a dummy step, which would change the run.
 
+    @asking_for_a_restart()
     def save_checkpoint_to_save_folder(self) -> None:
-        """Within a fit, save at the next safe point. After a fit there is nothing to do, as its end is saved."""
-        if self._run.folder is None:
+        """Within a fit, save at the next safe point. Outside one, write the present state now.
+
+        A restart does not load the latter: it loads the fit's own end, and the script makes its edits again.
+
+        Example:
+            >>> trainer.fit(duration="2ep")
+            >>> prune(trainer.state.model)
+            >>> trainer.save_checkpoint_to_save_folder()
+        """
+        if self._extra_saves is None:
             super().save_checkpoint_to_save_folder()
-        elif self._run.keeper.is_open:
-            self._run.when.requested = True
+        elif self._tracker.is_within_a_call:
+            self._session.policy.propose(SaveReason.USER)
+        else:
+            self._extra_saves.save(self.state)
 
-    def _run_fit(self, train: Callable[[], None]) -> None:
-        self._run.fit(self, self._fit_name, self._more_setup(), train)
+    def _call_fit(self, optimizers: Optimizer | Sequence[Optimizer] | None, kwargs: dict[str, Any]) -> None:
+        state = self.state
+        tracker = self._tracker
+        backend = None if self._manager is None else self._manager.backend
+        savers.before_fit(state, backend, tracker.is_open, self._autoresume and not tracker.position)
+        self._runner.before_call(has_duration=kwargs.get("duration") is not None)
+        if optimizers is not None:
+            self._replace_optimizer(optimizers, kwargs)
+        try:
+            with tracker.calling(state, can_replay=self._manager is not None):
+                super().fit(**kwargs)
+        except BaseException as error:
+            self._logs.fit_ended(error)
+            raise
+        finally:
+            mute_loggers(self, self.replaying)
+        self._logs.fit_ended(None)
 
-    def _more_setup(self) -> Setup:
-        pace = "batch" if self._steps_schedulers_every_batch() else "epoch"
-        return {"scheduler": {"schedulers step every": pace} if self.state.schedulers else {}}
+    def _resume_run(self, manager: ImportingManager, load_path: LoadPath) -> None:
+        total = self._tracker.given_total
+        manager.import_ledger(self.state.max_duration, total)
+        ledger = manager.ledger()
+        assert ledger is not None
+        if total not in (None, ledger.total_duration):
+            self._session.policy.request(SaveReason.CONFIG_CHANGE)
+        self._tracker.adopt(ledger, self.state)
+        if not manager.is_importing:
+            load_path.after_restart(self.state, ledger)
+        mute_loggers(self, True)
+        self._logs.restarted()
 
-    def _open_loader(self, training: bool) -> Iterator[Any]:
-        if training:
-            return self._run.open_epoch(self.state)
-        assert self.state.dataloader is not None
-        start_persistent_workers(self.state.dataloader)
-        return iter(self.state.dataloader)
 
-    def _loader_ended(self, training: bool) -> None:
-        if training:
-            self._run.epoch_has_ended()
+_OWN_ARGUMENTS = set(inspect.signature(Trainer).parameters) - {"kwargs"}
 
-    def _before_evaluators(self, event: Event, due: list[bool]) -> None:
-        self._run.before_evaluators(self.state, event, due)
 
-    def _replace_optimizer(self, optimizers: Optimizer | Sequence[Optimizer], stock: dict[str, Any]) -> None:
-        state, given = self.state, ensure_tuple(optimizers)
-        if len(given) != 1 or not isinstance(given[0], Optimizer):
-            raise TypeError(f"optimizers takes one torch optimizer, not {optimizers!r}.")
-        optimizer = given[0]
-        if state.optimizers == [optimizer]:
-            return
-        if stock.get("schedulers") is None and state.schedulers:
-            stock["schedulers"] = [_composer.scheduler_function(scheduler) for scheduler in state.schedulers]
-            stock.setdefault("step_schedulers_every_batch", self._steps_schedulers_every_batch())
-        if any(
-            each is None or getattr(each, "optimizer", optimizer) is not optimizer
-            for each in ensure_tuple(stock.get("schedulers"))
-        ):
-            raise ValueError(
-                "A torch scheduler is bound to another optimizer than this fit's. "
-                "Pass schedulers= with one built on the new optimizer, or schedulers=[] for none."
-            )
-        state.optimizers = state.device.optimizer_to_device(optimizer)
-        self._match_scaler_to_optimizer()
+def _find_or_add_tracker(callbacks: list[Callback]) -> LedgerTracker:
+    if tracker_among(callbacks) is None:
+        callbacks.insert(0, FitTracker())
+    tracker = tracker_among(callbacks)
+    assert tracker is not None
+    return tracker
 
-    def _require_weights(self, method: str) -> None:
-        keeper = self._run.keeper
-        if keeper.weights_are_stale:
-            raise StaleWeightsError(
-                f"{method}() would use stale weights: the fit before it was skipped without loading its end. "
-                "Guard it with `if not trainer.replaying:`, or keep fit ends (keep_fit_ends=True) from the run's start."
-            )
-        if keeper.position or keeper.is_open or self._has_loaded_latest:
-            return
-        recorded, place = keeper.ledger.calls_before_fit, self._calls_before_fit
-        if not keeper.replaying:
-            recorded.append(method)
-        elif recorded[place : place + 1] != [method]:
-            keeper.expects_fits = False
-            raise StaleWeightsError(
-                f"{method}() would use untrained weights: {keeper.rules.run} has checkpoints, but only fit() loads "
-                "them. To use the newest, call trainer.load_latest() first."
-            )
-        self._calls_before_fit += 1
+
+def _open_session(
+    given: dict[str, Any], kwargs: dict[str, Any], callbacks: list[Callback], allowed: frozenset[str]
+) -> tuple[Session | NullSession, ImportingManager | None, IsDue]:
+    """Connect the ranks, and make what saves. It completes Composer's ``kwargs`` and the ``callbacks``."""
+    saves_by_itself = arguments.saves_by_itself(given, has_preemption=monitor_among(callbacks) is not None)
+    is_left_to_composer = not saves_by_itself and given["save_folder"] is not None
+    policy, is_save_due = parse_interval("1ep" if is_left_to_composer else given["save_interval"])
+    hang_timeout = parse_limit(given["hang_timeout"], "hang_timeout")
+    most_attempts = arguments.attempt_limit(given["max_attempts_without_progress"])
+    coordinator = ranks.join(kwargs.get("device"), kwargs.get("dist_timeout", ranks.default_timeout(hang_timeout)))
+    if is_left_to_composer:
+        kwargs |= arguments.for_composers_saver(given)
+    if not saves_by_itself:
+        return NullSession(coordinator), None, is_save_due
+
+    arguments.check_save_names(given)
+    kwargs["run_name"] = arguments.run_name(kwargs.get("run_name"), must_be_stable=given["autoresume"])
+    manager = arguments.checkpoint_manager(given, kwargs["run_name"], coordinator)
+    if monitor_among(callbacks) is None:
+        callbacks.append(Preemption())
+    monitor = monitor_among(callbacks)
+    assert monitor is not None
+    options = (allowed, given["save_on_exception"], hang_timeout, most_attempts)
+    return Session(manager, policy, monitor, coordinator, *options), manager, is_save_due
+
+
+def _note_storage(manager: ImportingManager, loggers: Iterable[LoggerDestination]) -> None:
+    if any(map(uploads_files, loggers)):
+        warn(f"Checkpoints are not uploaded through loggers. A restart needs {manager.name} itself.")
+    if manager.backend.root is None and (keep := manager.options.retention.last) > 0:
+        log_info(
+            f"save_num_checkpoints_to_keep={keep} deletes older checkpoints from {manager.name} itself, "
+            "where Composer deletes only its local copies."
+        )
 
 
 def _note_spinning(spin_dataloaders: bool | None) -> None:
     if spin_dataloaders is False:
-        warn("spin_dataloaders=False has no effect: the data always goes on where it stopped.")
+        warn("spin_dataloaders=False has no effect: the data always resumes where it stopped.")

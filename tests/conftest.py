@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from composer_ft.checkpoint.async_writer import AsyncWriter
 from composer_ft.preemption.signals import STOP_SIGNALS
 from tests.mount import mount  # noqa: F401
 from tests.s3 import bucket, s3_server  # noqa: F401
@@ -15,8 +16,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 torch.set_num_threads(1)
+# Or a busy machine would decide which checkpoints a test finds. The tests of slow storage turn it on.
+AsyncWriter.thins_saves = False
 # The data libraries must not ask the network for anything. Only the pretrained models are downloaded.
 os.environ.update(HF_DATASETS_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1", TOKENIZERS_PARALLELISM="false")
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 # Without keys, a storage client would ask the cloud's metadata address.
 os.environ.update(AWS_ACCESS_KEY_ID="none", AWS_SECRET_ACCESS_KEY="none", AWS_EC2_METADATA_DISABLED="true")
 os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9"
@@ -31,9 +35,12 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not os.environ.get("FULL_SWEEP"):
+        pytest.skip("takes long; set FULL_SWEEP=1")
     # Unlike is_available(), this asks NVML and leaves CUDA alone.
-    if item.get_closest_marker("gpu") and not torch.cuda.device_count():
-        pytest.skip("needs a GPU and -m gpu")
+    count = max((mark.kwargs.get("count", 1) for mark in item.iter_markers("gpu")), default=0)
+    if count and torch.cuda.device_count() < count:
+        pytest.skip(f"needs -m gpu, and GPUs: {count}")
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,8 @@
 """A folder that can do as little as a bucket under mountpoint-s3.
 
-A file is written once, from start to end. There is no rename, link, symlink, append, truncation, lock or sync of a
-folder. The fixture ``mount`` (``from tests.mount import mount``) runs a test on a real FUSE mount where this user may
+A file is written once, from start to end. There is no rename, link, symlink, append, truncation or sync of a folder.
+A lock is granted, but only this mount knows of it, so two mounts of one backing folder stand for two hosts.
+The fixture ``mount`` (``from tests.mount import mount``) runs a test on a real FUSE mount where this user may
 make one, and on patched ``os`` functions everywhere. The file system speaks to the kernel itself, without libfuse.
 """
 
@@ -9,7 +10,6 @@ import builtins
 import contextlib
 import ctypes
 import errno
-import fcntl
 import io
 import itertools
 import os
@@ -29,12 +29,12 @@ def mount(request, tmp_path):
 
 
 @contextlib.contextmanager
-def fuse_mount(folder, refusal=errno.EPERM):
-    """The files really lie beside it, in ``<folder>-backing``."""
-    backing = folder.with_name(f"{folder.name}-backing")
+def fuse_mount(folder, refusal=errno.EPERM, backing=None, rewrites=False):
+    """The files really lie in ``backing``, by default beside it. With ``rewrites`` it is more like gcsfuse."""
+    backing = backing or folder.with_name(f"{folder.name}-backing")
     folder.mkdir()
-    backing.mkdir()
-    command = [sys.executable, "-P", __file__, folder, backing, str(refusal)]
+    backing.mkdir(exist_ok=True)
+    command = [sys.executable, "-P", __file__, folder, backing, str(refusal), str(int(rewrites))]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL) as server:
         try:
             if server.stdout.readline() != b"mounted\n":
@@ -57,7 +57,7 @@ def patched_mount(folder, refusal=errno.EPERM):
             with contextlib.suppress(OSError):
                 status = os.fstat(target)
                 if stat.S_ISDIR(status.st_mode):
-                    return any(each.stat().st_ino == status.st_ino for each in (folder, *folder.rglob("*/")))
+                    return any(path.stat().st_ino == status.st_ino for path in (folder, *folder.rglob("*/")))
                 return written.get(target) == status.st_ino
             return False
         return isinstance(target, str | Path) and Path(target).absolute().is_relative_to(folder)
@@ -94,10 +94,6 @@ def patched_mount(folder, refusal=errno.EPERM):
         for name in ("truncate", "ftruncate"):
             if hasattr(os, name):
                 refuse(os, name, lambda target, *_: is_inside(target))
-        for name in ("lockf", "flock"):
-            refuse(
-                fcntl, name, lambda file, *_: is_inside(file if isinstance(file, int) else file.fileno()), errno.ENOSYS
-            )
         refuse(os, "pwrite", lambda file, _, offset: is_inside(file) and offset != os.fstat(file).st_size, errno.EINVAL)
         refuse(os, "fsync", lambda file: stat.S_ISDIR(os.fstat(file).st_mode) and is_inside(file), errno.EINVAL)
         write_once(os, lambda flags, *_, **__: flags & (os.O_WRONLY | os.O_RDWR))
@@ -111,14 +107,19 @@ _REQUESTS = {1: "lookup", 3: "getattr", 4: "setattr", 9: "mkdir", 10: "unlink", 
 _REQUESTS |= {16: "write", 18: "release", 20: "fsync", 26: "init", 27: "opendir", 28: "readdir", 29: "releasedir"}
 _REQUESTS |= {35: "create"} | dict.fromkeys((6, 12, 13, 30, 45), "refuse")  # Symlink, renames, link, folder sync.
 _UNANSWERED = (2, 36, 42)
-_LOCKS_AND_BIG_WRITES = 1 << 1 | 1 << 10 | 1 << 5
-_DIRECT_IO, _SETS_SIZE = 1, 1 << 3
+_BIG_WRITES = 1 << 5  # And no flag for locks, which the kernel then keeps by itself.
+_DIRECT_IO = 1
+_SETS_SIZE = 1 << 3
 
 
 class _FileSystem:
-    def __init__(self, backing, refusal):
-        self.paths, self.refusal = {1: backing}, refusal
-        self.nodes, self.listings, self.synced = {}, {}, set()
+    def __init__(self, backing, refusal, rewrites):
+        self.rewrites = rewrites
+        self.paths = {1: backing}
+        self.refusal = refusal
+        self.nodes = {}
+        self.listings = {}
+        self.synced = set()
         self.numbers = itertools.count(2)
 
     def serve(self, device):
@@ -130,9 +131,11 @@ class _FileSystem:
             try:
                 if opcode not in _REQUESTS:
                     raise OSError(errno.ENOSYS, "")
-                answer, error = getattr(self, _REQUESTS[opcode])(self.paths.get(node), request[40:]) or b"", 0
+                answer = getattr(self, _REQUESTS[opcode])(self.paths.get(node), request[40:]) or b""
+                error = 0
             except OSError as failure:
-                answer, error = b"", -failure.errno
+                answer = b""
+                error = -failure.errno
             with contextlib.suppress(FileNotFoundError):  # The caller was killed.
                 os.write(device, struct.pack("IiQ", 16 + len(answer), error, unique) + answer)
 
@@ -140,7 +143,7 @@ class _FileSystem:
         raise OSError(self.refusal, "")
 
     def init(self, path, body):
-        return struct.pack("4I2H2I36x", 7, 26, 0, _LOCKS_AND_BIG_WRITES, 8, 8, 1 << 20, 1)
+        return struct.pack("4I2H2I36x", 7, 26, 0, _BIG_WRITES, 8, 8, 1 << 20, 1)
 
     def lookup(self, path, body):
         child = _child(path, body)
@@ -175,7 +178,9 @@ class _FileSystem:
 
     def open(self, path, body):
         if struct.unpack_from("I", body)[0] & (os.O_WRONLY | os.O_RDWR):
-            raise OSError(errno.EPERM, "")
+            if not self.rewrites:
+                raise OSError(errno.EPERM, "")
+            return struct.pack("QI4x", os.open(path, os.O_RDWR), _DIRECT_IO)
         return struct.pack("Q8x", os.open(path, os.O_RDONLY))
 
     def read(self, path, body):
@@ -184,6 +189,8 @@ class _FileSystem:
 
     def write(self, path, body):
         handle, offset = struct.unpack_from("QQ", body)
+        if self.rewrites:
+            return struct.pack("I4x", os.pwrite(handle, body[40:], offset))
         if handle in self.synced or offset != os.fstat(handle).st_size:  # A sync completes the upload.
             raise OSError(errno.EINVAL, "")
         return struct.pack("I4x", os.write(handle, body[40:]))
@@ -223,13 +230,13 @@ def _attributes(path):
     return struct.pack("6Q12x4I12x", *numbers, found.st_mode, 1, found.st_uid, found.st_gid)
 
 
-def _serve(folder, backing, refusal):
+def _serve(folder, backing, refusal, rewrites):
     with contextlib.suppress(OSError):  # No device, or it has been unmounted.
         device = os.open("/dev/fuse", os.O_RDWR)
         options = f"fd={device},rootmode=40000,user_id={os.getuid()},group_id={os.getgid()}".encode()
         if ctypes.CDLL(None).mount(b"bucket", os.fsencode(folder), b"fuse", ctypes.c_ulong(0), options) == 0:
             print("mounted", flush=True)
-            _FileSystem(Path(backing), int(refusal)).serve(device)
+            _FileSystem(Path(backing), int(refusal), int(rewrites)).serve(device)
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import composer_ft
 from composer_ft.callbacks import FitTracker
-from composer_ft.checkpoint import flight
-from composer_ft.equality import first_difference
+from composer_ft.storage import background
+from composer_ft.torch_utils.equality import first_difference
 
 FEATURES, CLASSES = 4, 3
 BOTH = ("ours", "stock")
@@ -36,6 +36,14 @@ def model(seed=0, hidden=5, norm=nn.LayerNorm):
     torch.manual_seed(seed)
     layers = nn.Linear(FEATURES, hidden), norm(hidden), Noise(), nn.Dropout(0.3), nn.Linear(hidden, CLASSES)
     return ComposerClassifier(nn.Sequential(*layers), num_classes=CLASSES)
+
+
+def large_model(layers=8, width=256):
+    """Each of its ``layers`` has 256 kB of weights at the usual width, and is a unit of its own under FSDP."""
+    net = model(hidden=width)
+    net.module.insert(1, nn.Sequential(*(nn.Linear(width, width) for _ in range(layers))))
+    net.module.fsdp_wrap_fn = lambda module: isinstance(module, nn.Linear)
+    return net
 
 
 class Numbered(Dataset):
@@ -85,6 +93,17 @@ def trainer(folder, *callbacks, kind="ours", lr=0.1, net=None, optimizer=torch.o
     return composer.Trainer(**options)
 
 
+def adafactor(params, lr=None, **options):
+    """That of transformers, which by itself runs Composer's closure without gradients."""
+    from transformers import Adafactor
+
+    class WithClosure(Adafactor):
+        def step(self, closure=None):
+            return super().step(closure and torch.enable_grad()(closure))
+
+    return WithClosure(params, lr, **options)
+
+
 def fsdp2():
     return {"parallelism_config": {"fsdp": FSDP2Config()}, "precision": "fp32"}
 
@@ -99,8 +118,32 @@ class Sends(Callback):
         self.left -= event.value == self.event
         if (event.value, self.left) == (self.event, 0):
             if self.signal == signal.SIGKILL:
-                flight.wait_for_all()
+                background.wait_for_all()
             os.kill(os.getpid(), self.signal)
+
+
+class Spoils(Callback):
+    """Multiplies the outputs of the given steps, which count from 1, on the given ranks."""
+
+    def __init__(self, steps, factor=float("nan"), ranks=range(9)):
+        self.steps, self.factor, self.ranks = steps, factor, ranks
+
+    def before_loss(self, state, logger):
+        if int(state.timestamp.batch) + 1 in self.steps and composer.utils.dist.get_global_rank() in self.ranks:
+            state.outputs = state.outputs * self.factor
+
+
+class At(Callback):
+    """Calls ``action`` at the end of step ``batch``."""
+
+    def __init__(self, batch, action):
+        self.batch = batch
+        self.action = action
+        self.result = None
+
+    def batch_end(self, state, logger):
+        if state.timestamp.batch == self.batch:
+            self.result = self.action()
 
 
 class Crash(Exception):
@@ -159,6 +202,12 @@ def files_in(folder):
 def records(folder):
     """What each start has left in ``attempts/``, oldest first."""
     return [json.loads(path.read_text()) for path in sorted(folder.glob("attempts/*.json"))]
+
+
+def saved_steps(folder):
+    """The batch of each committed checkpoint, oldest first."""
+    manifests = (json.loads(path.read_text()) for path in sorted(folder.glob("manifests/*.json")))
+    return [manifest["ledger"]["records"][-1]["now"]["batch"] for manifest in manifests]
 
 
 def payloads(folder):

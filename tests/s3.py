@@ -57,13 +57,13 @@ class Proxy:
 
     def requests(self, method="", path=""):
         """Each has ``method``, ``path``, ``key``, ``fault``, and the bytes ``uploaded`` and ``downloaded``."""
-        return [SimpleNamespace(**each) for each in self._ask("log") if _matches(method, path, each)]
+        return [SimpleNamespace(**entry) for entry in self._ask("log") if _matches(method, path, entry)]
 
     def downloaded(self, path=""):
-        return sum(each.downloaded for each in self.requests("GET", path))
+        return sum(entry.downloaded for entry in self.requests("GET", path))
 
     def uploaded(self, path=""):
-        return sum(each.uploaded for each in self.requests("PUT", path))
+        return sum(entry.uploaded for entry in self.requests("PUT", path))
 
     def _ask(self, order, **rule):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
@@ -74,18 +74,19 @@ class Proxy:
 class Bucket:
     def __init__(self, server):
         self.name = f"bucket-{secrets.token_hex(4)}"
-        self.url, self.proxy = f"s3://{self.name}", server.proxy
+        self.url = f"s3://{self.name}"
+        self.proxy = server.proxy
         self.client = server.client
         """boto3's, straight to moto: it meets no faults and is not counted."""
         self.client.create_bucket(Bucket=self.name)
 
     def keys(self, prefix=""):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
-        return [each["Key"] for page in pages for each in page.get("Contents", [])]
+        return [entry["Key"] for page in pages for entry in page.get("Contents", [])]
 
     def uploads(self):
         """The keys of the unfinished uploads."""
-        return sorted(each["Key"] for each in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", []))
+        return sorted(entry["Key"] for entry in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", []))
 
     def get(self, key):
         return self.client.get_object(Bucket=self.name, Key=key)["Body"].read()
@@ -249,8 +250,11 @@ def _serve():
     # moto_server's S3 app alone, which spares each request the search for its service.
     moto = make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True)
     proxy = _ProxyServer(("127.0.0.1", 0), _Handler)
-    proxy.moto_port, proxy.rules, proxy.log = moto.port, [], []
-    proxy.lock, proxy.conditional = threading.Lock(), threading.Lock()
+    proxy.moto_port = moto.port
+    proxy.rules = []
+    proxy.log = []
+    proxy.lock = threading.Lock()
+    proxy.conditional = threading.Lock()
     for server in (moto, proxy):
         threading.Thread(target=server.serve_forever, daemon=True).start()
     print(moto.port, proxy.server_port, flush=True)

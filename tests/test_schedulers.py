@@ -72,7 +72,7 @@ def test_over_fit_in_the_constructor_starts_anew_in_each_fit(folder, kind):
     assert rates == in_composer("4ba", optim.LinearScheduler()) * 2
 
 
-def test_over_fit_spans_just_the_rest_of_an_epoch_that_it_goes_on_in():
+def test_over_fit_spans_just_the_rest_of_an_epoch_that_it_resumes_in():
     log = Log()
     trainer = parts.trainer(None, log)
     trainer.fit(train_dataloader=parts.loader(), duration="2ba")
@@ -113,11 +113,11 @@ def test_another_total_is_refused(folder, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "cure"), [("ours", "total_duration"), ("stock", "total_duration"), ("plain", "FitTracker")]
+    ("kind", "fix"), [("ours", "total_duration"), ("stock", "total_duration"), ("plain", "FitTracker")]
 )
-def test_over_run_refuses_without_a_horizon(kind, cure):
+def test_over_run_refuses_without_a_horizon(kind, fix):
     log = Log()
-    with pytest.raises(ResumeError, match=cure):
+    with pytest.raises(ResumeError, match=fix):
         fits(None, log, [("1ep", over_run(optim.LinearScheduler()))], kind=kind)
     assert log.steps == []
 

@@ -120,7 +120,7 @@ def test_a_rank_that_fails_alone_within_a_step_saves_nothing_and_nobody_hangs(fo
             folder, Fails("after_forward", ranks=[1])
         )
 
-    monkeypatch.setattr("composer_ft.ranks._WAIT_FOR_FAILURES", parts.A_MOMENT)
+    monkeypatch.setattr("composer_ft.torch_utils.distributed._WAIT_FOR_FAILURES", parts.A_MOMENT)
     assert None not in exit_codes(2, script)
     assert parts.payloads(folder) == []
     assert "other ranks were still within the step" in next(folder.glob("attempts/*.rank1.txt")).read_text()

@@ -30,7 +30,7 @@ def two_fits(folder, log, between=lambda trainer: None, **options):
 
 
 def test_importing_the_package_or_asking_for_help_loads_no_torch():
-    code = "import sys, composer_ft.cli, composer_ft.ledger, composer_ft.decision; sys.exit('torch' in sys.modules)"
+    code = "import sys, composer_ft.cli, composer_ft.ledger.resume_plan; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
@@ -68,7 +68,7 @@ def test_every_stock_argument_is_taken_under_its_name(folder):
         ({"save_folder": "runs/{rank}"}, "same folder"),
         ({"save_folder": None}, "needs a save_folder"),
         ({"run_name": None}, "run_name"),
-        ({"callbacks": [CheckpointSaver()]}, "CheckpointSaver"),
+        ({"callbacks": [CheckpointSaver(weights_only=True)], "save_folder": None}, "whole state"),
         ({"callbacks": [FitTracker(), FitTracker()]}, "one FitTracker"),
         ({"callbacks": [FitTracker("2ep")], "total_duration": "3ep"}, "2ep for its FitTracker"),
         ({"allow_changes": ["durration"]}, "Did you mean 'duration'"),
@@ -96,6 +96,13 @@ def test_a_restart_says_in_one_line_what_it_skips_and_where_it_resumes(folder, n
     assert [line for line in notices() if line.startswith("Restart")] == [
         f"Restart of {folder}: skipping finished fit 1; resuming fit 2 at batch 8, with 1ep to go."
     ]
+
+
+def test_a_restart_does_not_promise_to_skip_the_last_fit_which_the_script_may_extend(folder, notices):
+    two_fits(folder, Log())
+    two_fits(folder, Log())
+    (line,) = [line for line in notices() if line.startswith("Restart")]
+    assert "skipping finished fit 1; fit 2 is finished, and anything further starts at batch" in line
 
 
 def test_loggers_hear_nothing_while_replaying(folder):
@@ -154,6 +161,15 @@ def test_load_latest_serves_a_script_that_only_evaluates(folder):
     assert (trainer.state.timestamp.batch, trainer.replaying) == (10, False)
     with pytest.raises(ResumeError, match="cannot follow load_latest"):
         trainer.fit(train_dataloader=parts.loader(), duration="1ep")
+
+
+def test_load_latest_after_an_error_leaves_the_failed_fit_open(folder):
+    tracker = FitTracker()
+    trainer = parts.trainer(folder, tracker, Log(crash_at=3), save_interval="1ba")
+    with pytest.raises(Crash):
+        trainer.fit(train_dataloader=parts.loader(), duration="1ep")
+    trainer.load_latest()
+    assert tracker.elapsed.batch == trainer.state.timestamp.batch > 0
 
 
 def test_a_baseline_evaluation_and_save_before_the_first_fit_replay_and_change_nothing(folder, tmp_path):

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -79,6 +80,20 @@ def in_forks(*functions: Callable[[], T]) -> list[T]:
             if not (scratch / "result").exists():
                 raise TrialFailed(process.exitcode, scratch / "output")
         return [pickle.loads((scratch / "result").read_bytes()) for _, scratch in trials]
+
+
+def on_ranks(count: int, function: Callable[[], T]) -> list[T]:
+    """What ``function`` returns on each rank. Its trainer connects them, on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def as_rank(rank: int) -> T:
+        sizes = {"RANK": rank, "LOCAL_RANK": rank, "NODE_RANK": 0, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+        os.environ.update({name: str(value) for name, value in sizes.items()})
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+        return function()
+
+    return in_forks(*(partial(as_rank, rank) for rank in range(count)))
 
 
 def _keep_result(function: Callable[[], object], path: Path) -> None:

@@ -35,7 +35,8 @@ ASYNC, SYNCED = "async_save", "torch.save + fsync"
 OURS_IDLE, COMPOSER_IDLE = "composer_ft, no saves", "Composer, no saves"
 WITHOUT_SAVES = {OURS: OURS_IDLE, COMPOSER: COMPOSER_IDLE, ASYNC: COMPOSER_IDLE}
 WAYS_OF_ROW = {
-    "blocking": (OURS, ASYNC, COMPOSER),
+    "pause": (OURS, ASYNC),
+    "blocking": (OURS, COMPOSER),
     "durable": (OURS, SYNCED),
     "slowdown": (*WITHOUT_SAVES, OURS_IDLE, COMPOSER_IDLE),
     "memory": (*WITHOUT_SAVES, OURS_IDLE, COMPOSER_IDLE),
@@ -117,22 +118,27 @@ def report(rows: Collection[str], workload: Workload, rounds: int) -> None:
         if way != SYNCED and (overlaps := sum(run.overlaps for run in runs[way])):
             print(f"  Note: {overlaps} of {way}'s saves outlasted the interval.")
 
-    if "blocking" in rows:
+    pauses = {way: [pause for run in runs[way] for pause in run.blocked[1:]] for way in ways}
+    if "pause" in rows or "blocking" in rows:
         print("Time that a save blocks the training thread")
-        ours, dcp_time, stock = (
-            show(way, [each for run in runs[way] for each in run.blocked[1:]]) for way in WAYS_OF_ROW["blocking"]
-        )
+        ours = show(OURS, pauses[OURS])
         show(f"{OURS}, first save", [run.blocked[0] for run in runs[OURS]])
-        at_most(f"against {ASYNC}", ours / dcp_time, 0.5)
-        at_most(f"against {COMPOSER}", ours / stock, 0.1)
+    if "pause" in rows:
+        show(ASYNC, pauses[ASYNC])
+        at_most(f"against {ASYNC} at its quickest", ours / min(pauses[ASYNC]), 0.5)
+    if "blocking" in rows:
+        at_most(f"against {COMPOSER}", ours / show(COMPOSER, pauses[COMPOSER]), 0.1)
     if "durable" in rows:
         print("Time until the checkpoint is durable")
         ours, plain = (show(way, [each for run in runs[way] for each in run.durable[1:]]) for way in (OURS, SYNCED))
         at_most(f"against {SYNCED}", ours / plain, 1.1)
     if "slowdown" in rows:
         print(f"The run's time with a save every {interval} steps, over its time with none")
+        slowdowns = {}
         for way, idle in WITHOUT_SAVES.items():
-            show(way, [run.seconds / base.seconds for run, base in zip(runs[way], runs[idle], strict=True)], "x", 1)
+            ratios = [run.seconds / base.seconds for run, base in zip(runs[way], runs[idle], strict=True)]
+            slowdowns[way] = show(way, ratios, "x", 1)
+        at_most(f"against {COMPOSER}", slowdowns[OURS] / slowdowns[COMPOSER], 1)
     if "memory" in rows:
         print("Extra memory at the peak")
         extra = {}

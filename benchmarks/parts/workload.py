@@ -31,12 +31,12 @@ class Workload:
     device: str = "cpu"
     layers: int = 48
 
-    def network(self) -> "Network":
+    def network(self, rows: int | None = None) -> "Network":
         torch.manual_seed(0)
         width = round(math.sqrt(self.megabytes * 1e6 / 12 / self.layers))
         # Enough rows that a forward and backward pass takes longer than a copy of the state.
         is_gpu = self.device == "gpu"
-        return Network(width, self.layers, rows=2048 if is_gpu else 8).to("cuda" if is_gpu else "cpu")
+        return Network(width, self.layers, rows or (2048 if is_gpu else 8)).to("cuda" if is_gpu else "cpu")
 
     def now(self) -> float:
         """The time once the training stream is idle, so that a wait on the GPU counts too."""
@@ -52,6 +52,10 @@ class Network(torch.nn.Module):
         super().__init__()
         self.layers = torch.nn.ModuleList(torch.nn.Linear(width, width) for _ in range(layers))
         self._shape = rows, width
+
+    def fsdp_wrap_fn(self, module: torch.nn.Module) -> bool:
+        """Composer asks this. Each layer is sharded by itself, as a transformer's blocks are."""
+        return isinstance(module, torch.nn.Linear)
 
     def forward(self, index: torch.Tensor) -> dict[str, torch.Tensor]:
         grid = torch.arange(math.prod(self._shape), device=index.device).view(self._shape)
@@ -123,13 +127,13 @@ def fit(way: str, workload: Workload, network: Network, optimizer: AdamW, **argu
     if not way.startswith(OURS):  # Composer as it ships: importing composer_ft spares its saves these scans.
         for name in ("get_composer_commit_hash", "get_cpu_count"):
             setattr(collect_env, name, inspect.unwrap(getattr(collect_env, name)))
-    defaults = {"max_duration": f"{ENDLESS}ba", **({"save_in_background": False} if way == FOREGROUND else {})}
+    defaults = {"max_duration": f"{ENDLESS}ba", "train_dataloader": loader(), "precision": "fp32"}
+    if way == FOREGROUND:
+        defaults["save_in_background"] = False
     trainer = (composer_ft.Trainer if way.startswith(OURS) else composer.Trainer)(
         model=ForComposer(network),
         optimizers=optimizer,
-        train_dataloader=loader(),
         device=workload.device,
-        precision="fp32",
         run_name="benchmark",
         seed=0,
         progress_bar=False,

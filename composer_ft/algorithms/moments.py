@@ -4,7 +4,7 @@ from composer.core import State, Time, TimeUnit
 
 
 def moment(value: int | str | Time, argument: str) -> Time:
-    """A number counts batches."""
+    """Parse the time that was given as ``argument``. A plain number counts batches."""
     try:
         time = Time.from_input(value, TimeUnit.BATCH)
     except (ValueError, TypeError, AssertionError):
@@ -17,9 +17,11 @@ def moment(value: int | str | Time, argument: str) -> Time:
 
 
 def has_come(time: Time, state: State) -> bool:
+    """Whether the state's clock has reached ``time``."""
     if time.unit is not TimeUnit.DURATION:
         return bool(state.timestamp >= time)
-    end, length = state.max_duration, state.dataloader_len
+    end = state.max_duration
+    length = state.dataloader_len
     if end.unit is TimeUnit.EPOCH and length:  # Composer would count whole epochs only.
         done = int(state.timestamp.epoch) * int(length) + int(state.timestamp.batch_in_epoch)
         return bool(done / (int(end) * int(length)) >= time.value)

@@ -9,24 +9,25 @@ from composer.utils import ensure_tuple
 from torch.optim import Adagrad, Optimizer
 
 from composer_ft.algorithms.moments import has_come, moment
-from composer_ft.callbacks.fit_tracker import keeper_among
-from composer_ft.checkpoint.optimizer import parameters_of
+from composer_ft.checkpoint.state.parameters import optimizers_within, parameters_of
+from composer_ft.composer_adapter.ledger_tracker import tracker_among
 
 
 class ResetOptimizer(Algorithm):
-    """Clears the optimizer's state, such as Adam's moments and step counts. Its settings and rate stay.
-
-    Example:
-        >>> ResetOptimizer()                       # before each fit's first step
-        >>> over_run(ResetOptimizer(at="0.5dur"))
+    """Clears the optimizer's state, such as Adam's moments and step counts. Its settings and learning rate stay.
 
     Args:
-        at: One or more times, before whose step to clear it. By default, the start of each fit.
+        at: One or more Composer times, or numbers of batches. The state is cleared before the step at each. By default
+            it is cleared before each fit's first step, which needs ``composer_ft.Trainer`` or a ``FitTracker``.
+
+    Example:
+        >>> ResetOptimizer()
+        >>> over_run(ResetOptimizer(at="0.5dur"))
     """
 
     def __init__(self, at: int | str | Time | Sequence[int | str | Time] | None = None) -> None:
         times: tuple[Any, ...] = ensure_tuple(at)
-        self.at = [moment(each, "at") for each in times]
+        self.at = [moment(time, "at") for time in times]
         self._passed = 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -42,15 +43,15 @@ class ResetOptimizer(Algorithm):
         if self.at:
             # A fit's clock begins again with each fit.
             before = self._passed if int(state.timestamp.batch) else 0
-            self._passed = sum(has_come(each, state) for each in self.at)
+            self._passed = sum(has_come(time, state) for time in self.at)
             is_due = self._passed > before
-        elif (keeper := keeper_among(state.callbacks)) is None:
+        elif (tracker := tracker_among(state.callbacks)) is None:
             raise ValueError("ResetOptimizer() needs a ledger. Use composer_ft.Trainer, add a FitTracker, or give at=.")
         else:
-            assert keeper.progress is not None
-            is_due = int(keeper.progress.timestamp.batch) == keeper.record.start.batch
-        for optimizer in state.optimizers if is_due else ():
-            _clear(optimizer)
+            is_due = int(tracker.progress.timestamp.batch) == tracker.record.start.batch
+        if is_due:
+            for optimizer in optimizers_within(state.optimizers[0]).values():
+                _clear(optimizer)
 
 
 def _clear(optimizer: Optimizer) -> None:
@@ -58,6 +59,3 @@ def _clear(optimizer: Optimizer) -> None:
     if isinstance(optimizer, Adagrad):  # It alone makes its state in its constructor.
         first = optimizer.defaults["initial_accumulator_value"]
         optimizer.state.update(Adagrad(parameters_of(optimizer), initial_accumulator_value=first).state)
-    for inner in vars(optimizer).values():
-        if isinstance(inner, Optimizer):
-            _clear(inner)

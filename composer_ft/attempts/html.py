@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from html import escape
 
-from composer_ft.checkpoint.files import Files
-from composer_ft.history import charts, wording
-from composer_ft.history.starts import read_each, read_trace
-from composer_ft.history.summary import summarize
+from composer_ft.attempts import charts, text
+from composer_ft.attempts.summary import summarize
+from composer_ft.attempts.trace import read_trace
+from composer_ft.storage.backend import Backend
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --faint: #5d6778; --rule: #d9dee6; --band: #f1f4f8;
@@ -34,20 +34,21 @@ polyline { fill: none; stroke-linejoin: round; stroke-linecap: round }
 """
 
 
-def page(files: Files) -> str:
-    summary = summarize(files)
-    traces = read_each(files, lambda start: read_trace(files, start), summary.starts)
+def page(backend: Backend) -> str:
+    """Return the report of a run: what ``status`` says, with charts."""
+    summary = summarize(backend)
+    traces = backend.map(lambda attempt: read_trace(backend, attempt.name), summary.attempts)
     body = [
         f"<h1>{escape(summary.folder)}</h1>",
-        *(f"<p>{escape(line)}</p>" for line in wording.headlines(summary)),
+        *(f"<p>{escape(line)}</p>" for line in text.headlines(summary)),
         *(f'<p class="warning">{escape(line)}</p>' for line in summary.warnings),
         f'<h2>By step</h2><div class="scroll">{charts.by_step(summary, traces)}</div>',
-        _key(kept="kept", lost="lost and redone", save="a save", checkpoint="one of the newest kept checkpoints"),
+        _legend(kept="kept", lost="lost and redone", save="a save", checkpoint="one of the newest kept checkpoints"),
     ]
-    if summary.starts:
+    if summary.attempts:
         body.append(f'<h2>By the clock</h2><div class="scroll">{charts.by_time(summary)}</div>')
-        body.append(_key(starting="starting", kept="training", lost="lost"))
-    for table in wording.tables(summary):
+        body.append(_legend(starting="starting", kept="training", lost="lost"))
+    for table in text.tables(summary):
         rows = "".join([_row("th", table.header), *(_row("td", row) for row in table.rows)])
         body.append(f'<h2>{escape(table.title)}</h2><div class="scroll"><table>{rows}</table></div>')
     head = (
@@ -58,7 +59,7 @@ def page(files: Files) -> str:
     return "\n".join(["<!doctype html>", f'<html lang="en"><head>{head}</head><body>', *body, "</body></html>\n"])
 
 
-def _key(**names: str) -> str:
+def _legend(**names: str) -> str:
     return '<p class="key">' + "".join(f'<i class="{kind}"></i>{name}' for kind, name in names.items()) + "</p>"
 
 

@@ -1,4 +1,4 @@
-"""Keep an optimizer's state still while it is being copied."""
+"""Keep an optimizer's state from changing while a background save is still copying it."""
 
 import os
 import threading
@@ -9,53 +9,58 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from composer_ft import _composer
+from composer_ft.checkpoint.state.parameters import optimizers_within
+from composer_ft.torch_utils.internals.state import has_step_hooks, version_of
 
 
 def movable_later(optimizer: Optimizer, weights: dict[str, Any]) -> dict[int, torch.Tensor]:
-    """The optimizer's tensors by their storage's address, without those that are the model's memory too."""
-    is_a_wrapper = any(isinstance(each, Optimizer) for each in vars(optimizer).values())
-    if is_a_wrapper or not _composer.has_step_hooks(optimizer):  # Its update could pass the fence.
+    """Find the optimizer's tensors that can be copied behind a barrier, by address. The model's own memory cannot."""
+    is_a_wrapper = len(optimizers_within(optimizer)) > 1
+    if is_a_wrapper or not has_step_hooks(optimizer):  # Its update could pass the barrier.
         return {}
-    found = _by_address(
-        each for state in optimizer.state.values() if isinstance(state, dict) for each in state.values()
-    )
-    for address in _by_address(weights.values()) if found else ():
-        found.pop(address, None)
+    states = (state for state in optimizer.state.values() if isinstance(state, dict))
+    found = _by_address(value for state in states for value in state.values())
+    if found:
+        for address in _by_address(weights.values()):
+            found.pop(address, None)
     return found
 
 
 def _by_address(values: Iterable[Any]) -> dict[int, torch.Tensor]:
-    """Without single numbers, which take longer to watch than to copy."""
+    """Index tensors by their storage's address. Scalars are left out, as they take longer to watch than to copy."""
     found = {}
-    for each in values:
-        if type(each) in (torch.Tensor, DTensor) and each.ndim and each.layout == torch.strided:
-            found[(each if type(each) is torch.Tensor else each.to_local()).untyped_storage().data_ptr()] = each
+    for value in values:
+        if type(value) in (torch.Tensor, DTensor) and value.ndim and value.layout == torch.strided:
+            found[(value if type(value) is torch.Tensor else value.to_local()).untyped_storage().data_ptr()] = value
     return found
 
 
-class Fence:
-    """Calls ``catch_up`` before the optimizer updates, and before anything else reaches into ``optimizer.state``.
+class OptimizerBarrier:
+    """Finishes the copy, by ``catch_up``, before the optimizer updates or anything reaches into ``optimizer.state``.
 
     Code that has kept a tensor from earlier gets past both. The tensors' version counters show that afterwards.
     """
 
     def __init__(self, optimizer: Optimizer, tensors: list[torch.Tensor], catch_up: Callable[[], None]) -> None:
-        self._optimizer, self._catch_up, self._pid = optimizer, catch_up, os.getpid()
-        self._versions = [(each, _composer.version_of(each)) for each in tensors]
+        self._optimizer = optimizer
+        self._catch_up: Callable[[], None] | None = catch_up
+        """None once the barrier is lifted, as it holds the snapshot's memory."""
+        self._pid = os.getpid()
+        self._versions = [(tensor, version_of(tensor)) for tensor in tensors]
         self._has_held: bool | None = None
-        self._judging = threading.Lock()
-        self._state, self._gate = optimizer.state, _Gate(optimizer.state, self.lift)
+        self._lock = threading.Lock()
+        self._state = optimizer.state
+        self._gate = _Gate(optimizer.state, self.lift)
         vars(optimizer)["state"] = self._gate
         self._hook = optimizer.register_step_pre_hook(self._before_step)
 
     def lift(self) -> None:
-        """The hook stays until ``remove``, as the optimizer may be going through its hooks right now."""
-        if self._gate.is_closed:
+        """Finish the copy. The step hook stays until ``remove``, as the optimizer may be running its hooks now."""
+        if self._catch_up is not None:
             if os.getpid() == self._pid:  # A fork has memory of its own, and may have inherited a held lock.
                 self._catch_up()
                 self.has_held()
-            self._gate.is_closed, self._catch_up = False, lambda: None  # It holds the snapshot's memory.
+            self._catch_up = None
             if self._optimizer.state is self._gate:
                 self._optimizer.state = self._state
 
@@ -64,15 +69,15 @@ class Fence:
         self._hook.remove()
 
     def has_held(self) -> bool:
-        """Ask only once the copy is complete. The first answer stands, since later changes are rightful."""
-        with self._judging:
+        """Say, once the copy is complete, whether no tensor changed during it. The first answer stands."""
+        with self._lock:
             if self._has_held is None:
-                self._has_held = all(_composer.version_of(each) == before for each, before in self._versions)
+                self._has_held = all(version_of(tensor) == before for tensor, before in self._versions)
                 self._versions = []
             return self._has_held
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Composer runs the forward and the backward pass within the step, as its closure."""
+        """Lift the barrier as late as possible: Composer runs the forward and backward pass in the step's closure."""
         if (closure := kwargs.get("closure")) is None:
             return self.lift()
 
@@ -85,9 +90,11 @@ class Fence:
 
 
 class _Gate(MutableMapping[Any, Any]):
+    """Stands in for ``optimizer.state``, and lifts the barrier before any access that can reach a tensor."""
+
     def __init__(self, state: Any, lift: Callable[[], None]) -> None:
-        self._state, self._lift = state, lift
-        self.is_closed = True
+        self._state = state
+        self._lift = lift
 
     def _opened(self) -> Any:
         self._lift()

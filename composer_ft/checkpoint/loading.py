@@ -4,26 +4,39 @@ from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 from composer_ft.checkpoint import safe_load, sharded
-from composer_ft.checkpoint.manifest import Manifest
-from composer_ft.checkpoint.store import Store
+from composer_ft.checkpoint.snapshot import Snapshot
 from composer_ft.errors import CheckpointError
+from composer_ft.storage.manifest import FileEntry, Manifest
+from composer_ft.storage.store import Store
+from composer_ft.utils.coordinator import Coordinator
 
 
 def read(store: Store, manifest: Manifest, role: str, trusted: bool) -> Any:
-    entry = manifest.entry_of(role)
-    with store.reading(), store.take(entry) as file:
-        return safe_load.read(file, f"{store.files.location}/{entry.path}", trusted)
+    """Load the one file of a checkpoint that has ``role``."""
+    return _read_entry(store, manifest.entry_of(role), trusted)
 
 
-def whole(store: Store, manifest: Manifest, trusted: bool, live: Mapping[str, Any]) -> list[Any]:
-    """The payload and the resume state, with this rank's shards of the tensors that are sharded in ``live``."""
-    values = [
-        read(store, manifest, role, trusted) for role in ("outline" if manifest.is_sharded else "payload", "resume")
-    ]
-    return list(with_shards(store, manifest, values, live)) if manifest.is_sharded else values
+def whole(
+    store: Store, manifest: Manifest, trusted: bool, live: Mapping[str, Any], coordinator: Coordinator | None = None
+) -> Snapshot:
+    """Load a whole checkpoint, with this rank's shards of the tensors that are sharded in ``live``.
+
+    It has the files of all ranks, unless ``coordinator`` has as many ranks as the run that saved it. An unsharded
+    payload is empty on all but that one's rank 0.
+    """
+    resume = read(store, manifest, "resume", trusted)
+    if manifest.is_sharded:
+        payload, resume = with_shards(store, manifest, [read(store, manifest, "outline", trusted), resume], live)
+    else:
+        payload = read(store, manifest, "payload", trusted) if coordinator is None or not coordinator.rank else {}
+    entries = manifest.rank_files
+    if coordinator is not None and coordinator.size == len(resume["ranks"]):
+        entries = {rank: entry for rank, entry in entries.items() if rank == coordinator.rank}
+    return Snapshot(payload, resume, {rank: _read_entry(store, entry, trusted) for rank, entry in entries.items()})
 
 
 def with_shards(store: Store, manifest: Manifest, outline: Any, live: Mapping[str, Any]) -> Any:
+    """Replace the descriptions of tensors in ``outline`` by the tensors, from the checkpoint's shards."""
     verified = {entry.path for entry in manifest.files}
 
     def open_shard(name: str) -> BinaryIO:
@@ -33,3 +46,8 @@ def with_shards(store: Store, manifest: Manifest, outline: Any, live: Mapping[st
 
     with store.reading(), store.take(manifest.entry_of("index")) as index:
         return sharded.read(outline, index, open_shard, live)
+
+
+def _read_entry(store: Store, entry: FileEntry, trusted: bool) -> Any:
+    with store.reading(), store.take(entry) as file:
+        return safe_load.read(file, f"{store.backend.location}/{entry.path}", trusted)

@@ -1,32 +1,30 @@
-"""The trainer's arguments that say what its ``save_folder`` holds."""
+"""The settings that say what a ``save_folder`` holds."""
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from composer.utils import is_compressed_pt, is_tar
-
-from composer_ft.checkpoint.manifest import stays_inside
-from composer_ft.checkpoint.retention import Retention
-from composer_ft.checkpoint.writer import RESUME_FILE
+from composer_ft.ledger.time import Stamp
+from composer_ft.storage.retention import Retention
 
 
 @dataclass(frozen=True)
 class SaveOptions:
+    """Where checkpoints go, under which names, and how many stay."""
+
     folder: str
+    """A path or a bucket's URL."""
     filename: str
+    """The pattern for the name of a checkpoint's main file."""
     latest_filename: str | None
+    """The pattern for the name of the link to the newest checkpoint."""
+    format_name: Callable[[str, Stamp], str]
+    """Fills in a pattern for a moment of the run."""
     retention: Retention
     keep_fit_ends: bool
+    """Whether each fit's last checkpoint stays, whatever ``retention`` says."""
     trusted: bool
+    """Whether loading may run code from a checkpoint."""
     in_background: bool
-
-    def __post_init__(self) -> None:
-        if unknown := set(re.findall(r"\{[^}]*\}", self.folder)) - {"{run_name}"}:
-            raise ValueError(
-                f"save_folder cannot use {min(unknown)}: every rank and every restart must find the same folder."
-            )
-        if is_tar(self.filename) or is_compressed_pt(self.filename):
-            raise ValueError(f"save_filename={self.filename!r} is not supported: checkpoints are plain .pt files.")
-        for name in filter(None, (self.filename, self.latest_filename)):
-            if not stays_inside(name.lstrip("/")) or name == RESUME_FILE:
-                raise ValueError(f"{name!r} cannot be the name of a checkpoint inside the save_folder.")
+    """Whether training continues while a checkpoint is written."""
+    allow_nonfinite: tuple[str, ...]
+    """Patterns for the names of the weights that need not be finite."""

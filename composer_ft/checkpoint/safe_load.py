@@ -2,37 +2,20 @@
 
 import ast
 import contextlib
-import datetime
 import functools
 import pickle
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
 import torch
-from composer.core import Time, Timestamp, TimeUnit
 
-from composer_ft import _composer
 from composer_ft.errors import CheckpointError
+from composer_ft.torch_utils.internals.distributed import is_part_of_a_shard_index, shards_read_by
+from composer_ft.torch_utils.internals.unpickler import restricted_load, try_restricted_load
 
-_ALLOWED: list[Any] = [
-    datetime.timedelta,
-    torch.torch_version.TorchVersion,
-    Time,
-    Timestamp,
-    TimeUnit,
-    np.ndarray,
-    np.dtype,
-    np.empty(0).__reduce__()[0],
-    np.float64(0).__reduce__()[0],
-    *{type(np.dtype(code)) for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?SU"},
-]
-
-_CURE = (
-    "Keep only tensors, arrays, numbers, strings, lists, tuples and dicts in state_dict(); or register the class with "
-    "torch.serialization.add_safe_globals; or, if you trust all who can write the checkpoints, pass "
+_FIX = (
+    "Keep only tensors, arrays, dataclasses and Python's own kinds of values in state_dict(); or register the class "
+    "with torch.serialization.add_safe_globals; or, if you trust all who can write the checkpoints, pass "
     "trust_checkpoints=True."
 )
 
@@ -43,17 +26,19 @@ def load(path: str | Path, trusted: bool) -> Any:
 
 
 def read(file: BinaryIO, name: str, trusted: bool) -> Any:
-    with _allow_list():
-        try:
-            return torch.load(file, map_location="cpu", weights_only=not trusted)
-        except pickle.UnpicklingError as error:
-            raise CheckpointError(f"Loading {name} could run code from it: {_cause(error)}\n{_CURE}") from None
+    """Load what ``torch.save`` wrote, on the CPU. Unless it is ``trusted``, refuse anything that could run code."""
+    if trusted:
+        return torch.load(file, map_location="cpu", weights_only=False)
+    try:
+        return restricted_load(file)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(f"Loading {name} could run code from it: {error}\n{_FIX}") from None
 
 
 def restricted_shards(is_wanted: bool = True) -> contextlib.AbstractContextManager[None]:
     """Within this block, reading a sharded checkpoint runs no code from it."""
     load_bytes = functools.partial(read, name="a shard", trusted=False)
-    return _composer.shards_read_by(load_shard_index, load_bytes) if is_wanted else contextlib.nullcontext()
+    return shards_read_by(load_shard_index, load_bytes) if is_wanted else contextlib.nullcontext()
 
 
 def load_shard_index(file: BinaryIO) -> Any:
@@ -62,7 +47,7 @@ def load_shard_index(file: BinaryIO) -> Any:
 
 class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if not _composer.is_part_of_a_shard_index(module, name):
+        if not is_part_of_a_shard_index(module, name):
             raise CheckpointError(f"Loading the shards' .metadata could run code from it: it holds a {module}.{name}.")
         return super().find_class(module, name)
 
@@ -74,33 +59,24 @@ def load_foreign(path: str | Path, trusted: bool) -> Any:
     if not trusted and isinstance(algorithms, list):
         for name, state in algorithms:
             if "repr" in state and not _is_plain_call(str(state["repr"]), name):
-                state["repr"] = repr(str(state["repr"]))  # Composer fails to parse this, warns, and goes on.
+                state["repr"] = repr(str(state["repr"]))  # Composer fails to parse this, warns, and continues.
     return payload
 
 
 def check_loadable(values: dict[str, Any], context: str) -> None:
     """Raise now what ``load`` would raise at a restart. The keys of ``values`` say whose state each is."""
-    with _allow_list():
-        for owner, value in values.items():
-            try:
-                _composer.rehearse_restricted_load(value)
-            except (pickle.PickleError, AttributeError, TypeError) as error:
-                raise CheckpointError(
-                    f"{context} a restart would refuse to load the state of {owner}: {_cause(error)}\n{_CURE}"
-                ) from None
-
-
-@contextlib.contextmanager
-def _allow_list() -> Iterator[None]:
-    # Leaving the block removes its entries, so leave out those that the user has registered too.
-    registered = torch.serialization.get_safe_globals()
-    with torch.serialization.safe_globals([entry for entry in _ALLOWED if entry not in registered]):
-        yield
-
-
-def _cause(error: Exception) -> str:
-    named = re.search(r"GLOBAL (\S+)", str(error))
-    return f"it holds a {named[1]}." if named else str(error)
+    for owner, value in values.items():
+        try:
+            try_restricted_load(value)
+        except pickle.UnpicklingError as error:
+            raise CheckpointError(
+                f"{context} a restart would refuse to load the state of {owner}: {error}\n{_FIX}"
+            ) from None
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise CheckpointError(
+                f"{context} the state of {owner} cannot be saved: {error}\nKeep no lambda, open file or class that "
+                "is defined within a function in state_dict()."
+            ) from None
 
 
 def _is_plain_call(source: str, name: str) -> bool:

@@ -1,26 +1,17 @@
-"""The ``composer-ft`` command. Composer is imported only by what trains, so help and mistakes show at once."""
+"""The ``composer-ft`` command.
+
+A command imports Composer and torch only when it comes to need them. They take seconds to import, and neither help,
+nor a mistake in a file, nor a look at a run should wait for them.
+"""
 
 import click
 
-from composer_ft.cli import drill, export, init, plan, report, rewind, run, schema, status, verify
+from composer_ft.cli.curriculum import export, init, plan, run, schema
+from composer_ft.cli.drill import drill
+from composer_ft.cli.run_folder import prune, report, rewind, status, verify
 
 
-@click.group()
+@click.group(commands=[init, run, plan, drill, export, schema, status, verify, report, rewind, prune])
 @click.version_option(package_name="composer-ft")
 def main() -> None:
     """Train with MosaicML Composer so that the same command, run again, gives the same model."""
-
-
-for command in (
-    init.init,
-    run.run,
-    plan.plan,
-    drill.drill,
-    export.export,
-    schema.schema,
-    status.status,
-    verify.verify,
-    report.report,
-    rewind.rewind,
-):
-    main.add_command(command)

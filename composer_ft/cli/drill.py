@@ -1,4 +1,4 @@
-"""``composer-ft drill``."""
+"""The ``composer-ft drill`` command."""
 
 import signal
 import sys
@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from composer_ft.drill.jobs import task_of
-from composer_ft.drill.verdict import Failure
+from composer_ft.testing.drilling.failure import DrillFailure
+from composer_ft.testing.drilling.tasks import task_of
 
 
 @click.command()
@@ -22,21 +22,21 @@ def drill(
 ) -> None:
     """Check that a curriculum or a script resumes exactly.
 
-    It runs for a few steps of each fit in a scratch folder, once straight and once with real kills. The exit code
-    is 0 for a pass, 1 if it resumes wrongly, 3 if it is not deterministic, and 4 if it cannot be drilled.
+    It runs for a few steps of each fit in a scratch folder, once without a kill and once with real kills. The
+    exit code is 0 for a pass, 1 if it resumes wrongly, 3 if it is not deterministic, and 4 if it cannot be drilled.
     """
     try:
         task = task_of(job)
-        from composer_ft.drill.course import conduct
+        from composer_ft.testing.drilling.run import run_drill  # It takes seconds, so refusals come first.
 
         # So that the launch is ended and the scratch removed.
         before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         try:
-            click.echo(conduct(task, steps, nproc, ignore, scratch, timeout, lambda line: click.echo(f"  {line}")))
+            click.echo(run_drill(task, steps, nproc, ignore, scratch, timeout, lambda line: click.echo(f"  {line}")))
         finally:
             signal.signal(signal.SIGTERM, before)
-    except Failure as failure:
+    except DrillFailure as failure:
         click.echo(str(failure))
-        sys.exit(int(failure.verdict))
+        sys.exit(failure.EXIT_CODE)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

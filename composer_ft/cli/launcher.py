@@ -19,31 +19,41 @@ from composer_ft.preemption.signals import STOP_SIGNALS
 
 INTERRUPTED = 128 + signal.SIGINT
 _LAUNCHER_PID = "COMPOSER_FT_LAUNCHER_PID"
-_PASSED_ON = (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT)
+_OTHER_SIGNALS = (signal.SIGHUP, signal.SIGQUIT)
+"""These reach the ranks as SIGTERM."""
+_PASSED_ON = (*STOP_SIGNALS, *_OTHER_SIGNALS)
 _POLL_SECONDS = 0.02
 
 
 class Launcher:
+    """Runs one Python process for each of ``nproc`` ranks, for ``composer-ft run --nproc``."""
+
     def __init__(self, nproc: int) -> None:
         from torch.distributed.elastic import multiprocessing  # Not at the top, as it takes seconds.
 
-        self._nproc, self._elastic = nproc, multiprocessing
+        self._nproc = nproc
+        self._elastic = multiprocessing
         # It reports exit code 75 as a failure.
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
 
     def run(self, arguments: Sequence[str]) -> int:
-        """Run Python with ``arguments`` on each rank."""
+        """Run Python with ``arguments`` on each rank, and return the job's exit code."""
         # The ranks inherit the mask, so a signal waits for them until they can answer it.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         received: list[int] = []
-        ignored = [each for each in _PASSED_ON if each not in STOP_SIGNALS and signal.getsignal(each) is signal.SIG_IGN]
-        shared, places = self._environment(), range(self._nproc)
-        with tempfile.TemporaryDirectory() as logs:
+        # Under nohup, SIGHUP stays ignored.
+        ignored = [number for number in _OTHER_SIGNALS if signal.getsignal(number) is signal.SIG_IGN]
+        with tempfile.TemporaryDirectory() as logs, socket.socket() as reserved:
+            # While it is bound, the system gives the port to no one else. Rank 0 can still listen on it, as this
+            # socket does not listen and both allow reuse.
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reserved.bind(("127.0.0.1", 0))
+            shared = self._environment(port=reserved.getsockname()[1])
             ranks = self._elastic.start_processes(
                 "composer-ft",
                 sys.executable,
-                args=dict.fromkeys(places, ("-u", *arguments)),
-                envs={rank: {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in places},
+                args=dict.fromkeys(range(self._nproc), ("-u", *arguments)),
+                envs={rank: {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(self._nproc)},
                 logs_specs=self._elastic.DefaultLogsSpecs(logs),
             )
             pids = ranks.pids()
@@ -53,15 +63,15 @@ class Launcher:
                 for pid in pids.values():
                     _signal_group(pid, number if number in STOP_SIGNALS else signal.SIGTERM)
 
-            for each in _PASSED_ON:
-                signal.signal(each, signal.SIG_IGN if each in ignored else pass_on)  # As under nohup.
+            for number in _PASSED_ON:
+                signal.signal(number, signal.SIG_IGN if number in ignored else pass_on)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             try:
                 while (result := ranks.wait(0)) is None:
                     time.sleep(_POLL_SECONDS)
             finally:
-                for each in _PASSED_ON:
-                    signal.signal(each, signal.SIG_IGN)
+                for number in _PASSED_ON:
+                    signal.signal(number, signal.SIG_IGN)
                 ranks.close()
                 for pid in pids.values():
                     _signal_group(pid, signal.SIGKILL)  # A killed rank leaves its loader's workers behind.
@@ -71,10 +81,7 @@ class Launcher:
                 print(f"Rank {rank} was killed by {signal.Signals(-code).name}.", file=sys.stderr)
         return exit_code(codes.values(), received)
 
-    def _environment(self) -> dict[str, str]:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+    def _environment(self, port: int) -> dict[str, str]:
         return {
             "WORLD_SIZE": str(self._nproc),
             "LOCAL_WORLD_SIZE": str(self._nproc),
@@ -88,7 +95,7 @@ class Launcher:
 
 
 def exit_code(failures: Collection[int], received: Sequence[int]) -> int:
-    """The job's code, from those of the first ranks to fail and the signals that the launcher has passed on."""
+    """Choose the job's exit code, from those of the first ranks to fail and the signals that were passed on."""
     if not failures:
         return 0
     if received:  # A rank that was still starting leaves at once, and the others fail for want of it.
@@ -98,7 +105,7 @@ def exit_code(failures: Collection[int], received: Sequence[int]) -> int:
 
 
 def stop_when_orphaned() -> None:
-    """A rank whose launcher was killed would train on, and its lock would keep the restart out."""
+    """Stop this rank if its launcher is killed. Otherwise it would train on, and its lock would block the restart."""
     if (launcher := os.environ.get(_LAUNCHER_PID)) is None:
         return
 

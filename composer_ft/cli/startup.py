@@ -11,7 +11,7 @@ from composer_ft.preemption.signals import STOP_SIGNALS
 
 
 @contextlib.contextmanager
-def nothing_to_lose() -> Iterator[None]:
+def exit_on_signal() -> Iterator[None]:
     """Exit with code 75 on a signal, from now until a trainer takes the signals over.
 
     Within the block they are masked and a thread waits for them. A handler would not do: importing Composer
@@ -32,12 +32,12 @@ def nothing_to_lose() -> Iterator[None]:
     finally:
         done.set()
         thread.join()
-        for each in STOP_SIGNALS:
-            signal.signal(each, _exit)
+        for number in STOP_SIGNALS:
+            signal.signal(number, _exit)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def _exit(*_: object) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, b"Stopped by a signal, with no step to lose. Run the same command again to go on.\n")
+        os.write(2, b"Stopped by a signal, with no step to lose. Run the same command again to resume.\n")
     os._exit(Preempted.EXIT_CODE)

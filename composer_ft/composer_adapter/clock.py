@@ -1,4 +1,7 @@
-"""Show Composer's ``State`` on a fit's clock or on the run's, so that Composer's own code works unchanged."""
+"""Convert between Composer's times and the ledger's, and put a ``State`` on a fit's clock or on the run's.
+
+Composer's own schedulers and algorithms then work on those clocks unchanged.
+"""
 
 import datetime
 import functools
@@ -8,9 +11,9 @@ from dataclasses import dataclass, replace
 
 from composer.core import State, Time, Timestamp, TimeUnit
 
-from composer_ft import _composer
-from composer_ft.counters import COUNTER_OF_UNIT, Span, Stamp
-from composer_ft.ledger import FitRecord
+from composer_ft.composer_adapter.internals.timing import other_clock
+from composer_ft.ledger.records import FitRecord
+from composer_ft.ledger.time import COUNTER_OF_UNIT, Span, Stamp
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Reading:
 
 
 class Clocked:
-    """Marks a scheduler that reads one of these clocks, and so has no rate before its fit is open."""
+    """Base class of the schedulers of ``over_fit`` and ``over_run``, which have no value before their fit is open."""
 
     span: str
     scheduler: Callable[..., float]
@@ -38,15 +41,19 @@ SPAN = "_composer_ft_clock"
 
 
 def span_of(algorithm: object) -> str | None:
+    """The clock that an algorithm is on: ``"fit"``, ``"run"``, or None for the trainer's."""
     return getattr(algorithm, SPAN, None)
 
 
 def shown(state: State, reading: Reading) -> AbstractContextManager[None]:
-    return _composer.other_clock(state, reading.timestamp, to_time(reading.end), reading.epoch_length)
+    """Within the block, ``state`` shows ``reading`` in place of the trainer's clock."""
+    return other_clock(state, reading.timestamp, to_time(reading.end), reading.epoch_length)
 
 
 def fit_reading(record: FitRecord, moment: Stamp) -> Reading:
-    elapsed, length = moment.since(record.start), record.start.until(record.target)
+    """What the fit's clock shows when the trainer's shows ``moment``."""
+    elapsed = moment.since(record.start)
+    length = record.start.until(record.target)
     if length.unit == "ep" and record.epoch_length is not None:
         # Schedulers turn epochs into batches by the loader's length, so count batches the same way.
         before = record.start.batch_in_epoch
@@ -57,7 +64,10 @@ def fit_reading(record: FitRecord, moment: Stamp) -> Reading:
 
 
 def run_reading(record: FitRecord, moment: Stamp, horizon: Span, first_epoch_length: int | None) -> Reading:
-    """Loaders differ in length and a curve needs one unit, so an epoch always counts as the first fit's."""
+    """What the run's clock shows when the trainer's shows ``moment``.
+
+    Loaders differ in length and a curve needs one unit, so an epoch always counts as the first fit's.
+    """
     now = record.on_run_clock(moment)
     if horizon.unit == "ep" and first_epoch_length is not None and record.epoch_length is not None:
         into_epoch = moment.batch_in_epoch * first_epoch_length // record.epoch_length
@@ -91,7 +101,8 @@ def epoch_length(state: State) -> int | None:
 
 def is_at_last_step(state: State) -> bool:
     """Whether the fit has no batch left, even if its last epoch has still to end."""
-    now, end = to_stamp(state.timestamp), to_span(state.max_duration)
+    now = to_stamp(state.timestamp)
+    end = to_span(state.max_duration)
     return now.reached(end) or now.batches_until(end, epoch_length(state)) == 0
 
 

@@ -1,6 +1,5 @@
-"""Build the parts that a curriculum names."""
+"""Build the component that a curriculum names, and turn a failure into an error with the file's line."""
 
-import difflib
 import importlib
 import inspect
 import re
@@ -9,116 +8,129 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from composer_ft import tree
-from composer_ft.curriculum import names
-from composer_ft.curriculum.parts import BadArgument, Context
-from composer_ft.curriculum.schema import Part
-from composer_ft.curriculum.source import Keys, Source
-from composer_ft.errors import CurriculumError
-from composer_ft.spelling import training_time, unknown
+from composer.core import Algorithm, Callback
+from composer.loggers import LoggerDestination
+from composer.models import ComposerModel
+from torch.optim import Optimizer
 
-_INSTALL = {
+from composer_ft.curriculum.components import BadArgument, Context
+from composer_ft.curriculum.config import names
+from composer_ft.curriculum.config.schema import Component
+from composer_ft.curriculum.config.source import Keys, Source
+from composer_ft.errors import CurriculumError
+from composer_ft.utils import tree
+from composer_ft.utils.parsing import closest, training_time, unknown
+
+_BASE_CLASSES: dict[str, type] = {
+    "model": ComposerModel,
+    "optimizer": Optimizer,
+    "algorithm": Algorithm,
+    "callback": Callback,
+    "logger": LoggerDestination,
+}
+_REQUIREMENTS = {
     "sklearn": "scikit-learn",
     "transformers": '"transformers<4.54"',
     "datasets": '"datasets<5"',
     "peft": '"peft<0.17"',
     "streaming": '"mosaicml-streaming<0.14"',
 }
-_TRUTH = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
-_NUMBER_KINDS = {int, float, type(None), "int", "float", "Optional", "None", "|"}
+_OFFERED_TO_USERS = ("tokenizer", "max_seq_len")
+_BOOLEANS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+_NUMBER_TYPES = {"int", "float", "NoneType", "None", "Optional", "|"}
 _TEXT_ARGUMENTS = ("path", "paths", "data_files", "local", "remote", "pretrained", "prompts", "labels", "classes")
 
 
-def build(source: Source, keys: Keys, kind: str, part: Part, *leading: Any, context: Context | None = None) -> Any:
-    """Call what ``part`` names with ``leading`` and the part's own arguments. ``keys`` is its place in the file."""
-    is_users = names.is_import_path(part.name)
+def build(
+    source: Source, keys: Keys, kind: str, component: Component, *leading: Any, context: Context | None = None
+) -> Any:
+    """Call what ``component`` names, with ``leading`` and then its own arguments. ``keys`` is its place in the file."""
     try:
-        factory = _factory(source, keys, kind, part.name)
-        parameters = dict(list(inspect.signature(factory).parameters.items())[len(leading) :])
-        # These come from the rest of the file, for whatever asks for them.
-        offered = {"tokenizer": context.tokenizer, "max_seq_len": context.max_seq_len} if context else {}
-        offered = {name: value for name, value in offered.items() if value} if is_users else {"context": context}
-        given = {name: value for name, value in offered.items() if name in parameters}
-        given |= _checked(source, keys, part, parameters, set(given), is_users)
-        return factory(*leading, **given)
+        factory = _import(source, kind, component.name)
+        parameters = list(inspect.signature(factory).parameters.values())[len(leading) :]
+        built = factory(*leading, **_arguments(source, keys, component, parameters, context))
     except BadArgument as error:
         raise source.error((*keys, error.argument), str(error)) from None
     except CurriculumError:
         raise
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and (wanted := _INSTALL.get(str(error.name).split(".")[0])):
-            raise source.error(keys, f"{part.name} needs {error.name}: pip install {wanted}") from None
-        if is_users:
-            error.add_note(str(source.error(keys, f"while building {part.name}")))
+        if isinstance(error, ModuleNotFoundError) and (wanted := _REQUIREMENTS.get(str(error.name).split(".")[0])):
+            raise source.error(keys, f"{component.name} needs {error.name}: pip install {wanted}") from None
+        if names.is_import_path(component.name):
+            error.add_note(str(source.error(keys, f"while building {component.name}")))
             raise  # The user's own code, for which a traceback helps.
         cause = f"{error} {error.__cause__}" if kind == "dataset" and error.__cause__ else str(error)
-        raise source.error(keys, f"cannot build {part.name}: {cause or type(error).__name__}") from None
+        raise source.error(keys, f"cannot build {component.name}: {cause or type(error).__name__}") from None
+    if not isinstance(built, expected := _BASE_CLASSES.get(kind, object)):
+        raise source.error(keys, f"must build an instance of {expected.__name__}, not a {type(built).__name__}")
+    return built
 
 
-def _checked(
-    source: Source, keys: Keys, part: Part, parameters: dict[str, inspect.Parameter], offered: set[str], is_users: bool
-) -> dict[str, Any]:
-    arguments = part.arguments
-    named = {
-        name: each for name, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-    }
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    for name in arguments:
-        if (name not in named and not takes_any) or (name == "context" and not is_users):
-            raise source.error((*keys, name), unknown(f"argument of {part.name}", name, named.keys() - {"context"}))
-    for name, parameter in named.items():
-        if parameter.default is parameter.empty and name not in arguments and name not in offered:
-            if near := difflib.get_close_matches(name, arguments.keys() - named.keys(), n=1):
-                raise source.error((*keys, near[0]), unknown(f"argument of {part.name}", near[0], [name]))
-            raise source.error(keys, f"{part.name} needs the argument {name}")
-    return (
-        arguments if is_users else {name: _as_meant(name, value, named.get(name)) for name, value in arguments.items()}
-    )
-
-
-def _as_meant(name: str, value: Any, parameter: inspect.Parameter | None) -> Any:
-    """Composer's parts know neither ``10 ep`` nor ``1e3`` for a count, and would take ``no`` for true."""
-    kind = None if parameter is None else parameter.annotation
-    kinds = {
-        kind,
-        *typing.get_args(kind),
-        *(kind.replace("[", " ").replace("]", " ").split() if isinstance(kind, str) else ()),
-    }
-    if isinstance(value, str) and kinds & {bool, "bool"} and not kinds & {str, "str"}:
-        if value.lower() not in _TRUTH:
-            raise BadArgument(name, f"must be true or false, not {value!r}")
-        return _TRUTH[value.lower()]
-    if isinstance(value, float) and value.is_integer() and kinds & {int, "int"} and not kinds & {float, "float"}:
-        return int(value)
-    if isinstance(value, str) and kinds & {int, "int", float, "float"} and kinds <= _NUMBER_KINDS | {kind}:
-        try:
-            return int(value) if value.strip().isdigit() else float(value)
-        except ValueError:
-            raise BadArgument(name, f"must be a number, such as 0.1, not {value!r}") from None
-    if isinstance(value, str) and value.startswith("(") and "tuple" in str(kind).lower():
-        raise BadArgument(name, f"must be a list. Did you mean [{value.strip('()')}]?")
-    if name in _TEXT_ARGUMENTS:
-        return value
-    return tree.mapped(value, _as_composers_time)
-
-
-def _as_composers_time(path: tree.Path, value: Any) -> Any:
-    is_foreign = isinstance(value, str) and not re.fullmatch(r"[\d.e]+(ep|ba|sp|tok|dur)", value)
-    return (training_time(value) or value) if is_foreign else value
-
-
-def _factory(source: Source, keys: Keys, kind: str, name: str) -> Callable[..., Any]:
+def _import(source: Source, kind: str, name: str) -> Callable[..., Any]:
     module_name, _, attribute = str(names.import_path(kind, name)).rpartition(".")
     if not names.is_import_path(name):
-        factory: Callable[..., Any] = getattr(importlib.import_module(module_name), attribute)
-        return factory
+        return getattr(importlib.import_module(module_name), attribute)
     if (beside_the_file := str(source.path.resolve().parent)) not in sys.path:
         sys.path.insert(0, beside_the_file)
     try:
         module = importlib.import_module(module_name)
     except ImportError as error:
-        raise source.error((*keys, "name"), f"cannot import {module_name}: {error}") from None
+        raise BadArgument("name", f"cannot import {module_name}: {error}") from None
     if not callable(found := getattr(module, attribute, None)):
-        public = (each for each in dir(module) if not each.startswith("_"))
-        raise source.error((*keys, "name"), unknown(f"function or class of {module_name}", attribute, public))
+        public = (member for member in dir(module) if not member.startswith("_"))
+        raise BadArgument("name", unknown(f"function or class of {module_name}", attribute, public))
     return found
+
+
+def _arguments(
+    source: Source, keys: Keys, component: Component, parameters: list[inspect.Parameter], context: Context | None
+) -> dict[str, Any]:
+    """Check the component's arguments against the parameters, and add those that come from the rest of the file."""
+    given = component.arguments
+    is_built_in = not names.is_import_path(component.name)
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    offered = {"context": context} if is_built_in else {n: getattr(context, n, None) for n in _OFFERED_TO_USERS}
+    offered = {name: value for name, value in offered.items() if value and name in named}
+    for name in given:
+        if (name not in named and not takes_any) or (name == "context" and is_built_in):
+            raise BadArgument(name, unknown(f"argument of {component.name}", name, named.keys() - {"context"}))
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in given and name not in offered:
+            if typo := closest(name, given.keys() - named.keys()):
+                raise BadArgument(typo, unknown(f"argument of {component.name}", typo, [name]))
+            raise source.error(keys, f"{component.name} needs the argument {name}")
+    if is_built_in:
+        given = {name: _coerce(name, value, named.get(name)) for name, value in given.items()}
+    return offered | given
+
+
+def _coerce(name: str, value: Any, parameter: inspect.Parameter | None) -> Any:
+    """Convert a value to its parameter's type. Composer knows neither ``10 ep`` nor ``1e3``, and ``no`` is true."""
+    annotation = parameter and parameter.annotation
+    types = _type_names(annotation)
+    if isinstance(value, str) and "bool" in types and "str" not in types:
+        if value.lower() not in _BOOLEANS:
+            raise BadArgument(name, f"must be true or false, not {value!r}")
+        return _BOOLEANS[value.lower()]
+    if isinstance(value, float) and value.is_integer() and "int" in types and "float" not in types:
+        return int(value)
+    if isinstance(value, str) and types & {"int", "float"} and types <= _NUMBER_TYPES:
+        try:
+            return int(value) if value.strip().isdigit() else float(value)
+        except ValueError:
+            raise BadArgument(name, f"must be a number, such as 0.1, not {value!r}") from None
+    if isinstance(value, str) and value.startswith("(") and "tuple" in str(annotation).lower():
+        raise BadArgument(name, f"must be a list. Did you mean [{value.strip('()')}]?")
+    return value if name in _TEXT_ARGUMENTS else tree.mapped(value, _respell_time)
+
+
+def _type_names(annotation: Any) -> set[str]:
+    if isinstance(annotation, str):
+        return set(re.findall(r"[^\s\[\]]+", annotation))
+    return {getattr(member, "__name__", "") for member in typing.get_args(annotation) or [annotation]}
+
+
+def _respell_time(path: tree.Path, value: Any) -> Any:
+    is_foreign = isinstance(value, str) and not re.fullmatch(r"[\d.e]+(ep|ba|sp|tok|dur)", value)
+    return (training_time(value) or value) if is_foreign else value

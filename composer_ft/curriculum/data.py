@@ -8,44 +8,59 @@ from composer.utils import dist, reproducibility
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from composer_ft.curriculum.build import build
+from composer_ft.curriculum.components import Context
+from composer_ft.curriculum.config.schema import Curriculum, Stage
+from composer_ft.curriculum.config.source import Source
+from composer_ft.curriculum.config.values import parse_span
 from composer_ft.curriculum.lengths import Shape
-from composer_ft.curriculum.parts import Context
-from composer_ft.curriculum.schema import Curriculum, Stage
-from composer_ft.curriculum.source import Keys, Source
-from composer_ft.curriculum.values import parse_span
-from composer_ft.data import Mixture, ResumableLoader, randomness
+from composer_ft.data import Mixture, ResumableLoader
 from composer_ft.data.identity import length_of
 from composer_ft.data.libraries import is_mosaic_stream
+from composer_ft.torch_utils import rng
 
 ENDLESS = 2**31 - 1
 """Composer wants the length of an epoch. One that is said to be this long ends when its stream does."""
 
 
 class Data:
+    """Builds and keeps the datasets, so that stages on the same one share it."""
+
     def __init__(self, source: Source, curriculum: Curriculum, context: Context) -> None:
-        self._source, self._curriculum, self._context = source, curriculum, context
+        self._source = source
+        self._curriculum = curriculum
+        self._context = context
         self.built: dict[str, Any] = {}
         self._sample_tokens: dict[str, int] = {}
 
     def dataset(self, name: str) -> Any:
-        if name not in self.built:
-            self.built[name] = self._build(name)
-        return self.built[name]
+        if name in self.built:
+            return self.built[name]
+        curriculum = self._curriculum
+        keys = ("datasets", name)
+        with rng.preserved():
+            # Seeded anew for each, so that adding a dataset changes no other.
+            reproducibility.seed_all(curriculum.seed + 1 if curriculum.seed < reproducibility.MAX_SEED else 0)
+            dataset = build(self._source, keys, "dataset", curriculum.datasets[name], context=self._context)
+        if not isinstance(dataset, IterableDataset) and not (length_of(dataset) and hasattr(dataset, "__getitem__")):
+            raise self._source.error(keys, "must build an IterableDataset, or a dataset with at least one sample")
+        self.built[name] = dataset
+        return dataset
 
     def is_stream(self, name: str) -> bool:
         return isinstance(self.dataset(name), IterableDataset)
 
     def shape_of(self, index: int, needs_tokens: bool) -> Shape:
-        stage, at = self._curriculum.stages[index], ("stages", index)
-        size, ranks = self._curriculum.batch_size_of(stage), dist.get_world_size()
+        """Check a stage's data, and work out how it falls into batches."""
+        stage = self._curriculum.stages[index]
+        at = ("stages", index)
+        size = self._curriculum.batch_size_of(stage)
+        ranks = dist.get_world_size()
         streams = [name for name in stage.data if self.is_stream(name)]
         if streams and stage.is_mixture:
             cause = "a mixture picks samples by index, which a stream cannot. Leave streaming out, or give it a stage"
             raise self._source.error((*at, "data", streams[0]), cause)
         if size < ranks or (streams and size % ranks):
-            keys: Keys = (
-                (*at, "global_train_batch_size") if stage.global_train_batch_size else ("global_train_batch_size",)
-            )
+            keys = (*at, "global_train_batch_size") if stage.global_train_batch_size else ("global_train_batch_size",)
             raise self._source.error(keys, f"{size} cannot be split between {ranks} ranks")
 
         needs_tokens |= stage.duration.endswith("tok")
@@ -53,10 +68,8 @@ class Data:
         if len(tokens) > 1 and needs_tokens:
             raise self._source.error((*at, "data"), f"the samples differ in length: {sorted(tokens)} tokens")
         if stage.duration.endswith("tok") and tokens == {0}:
-            cause = (
-                "its data has no tokens. Use ep, ba or sp; or give the samples input_ids, or the dataset a max_seq_len"
-            )
-            raise self._source.error((*at, "duration"), cause)
+            fix = "Use ep, ba or sp; or give the samples input_ids, or the dataset a max_seq_len"
+            raise self._source.error((*at, "duration"), f"its data has no tokens. {fix}")
         sample_tokens = max(tokens) if len(tokens) == 1 else 0
         if streams:
             dataset = self.dataset(streams[0])
@@ -85,56 +98,46 @@ class Data:
         return ResumableLoader(dataset, shape.batch_size, shuffle=True, seed=self._curriculum.seed, **self._options())
 
     def eval_loader(self, name: str) -> DataLoader[Any]:
-        curriculum, ranks = self._curriculum, dist.get_world_size()
+        curriculum = self._curriculum
+        ranks = dist.get_world_size()
         size = (curriculum.device_eval_batch_size or 0) * ranks or max(curriculum.global_train_batch_size, ranks)
         if not self.is_stream(name):
             return ResumableLoader(self.dataset(name), size, **self._options())
         if any(name in stage.data for stage in curriculum.stages):
-            raise self._source.error(("datasets", name), "a stream has one position: give it two names to score it too")
+            raise self._source.error(("datasets", name), "a stream has one position: give it two names to evaluate it")
         loader = self._stream_loader(self.dataset(name), size // ranks, drop_last=False)
-        loader.generator = torch.Generator()  # Or each evaluation would draw from the model's stream.
+        loader.generator = torch.Generator()  # Or each evaluation would draw from the model's RNG.
         return loader
 
     def first_batch(self, names: list[str]) -> Any:
-        """A batch with a sample of each of those datasets that can be read without a trace, or None."""
-        readable = [
-            self.dataset(name) for name in names if not self.is_stream(name) or is_mosaic_stream(self.dataset(name))
-        ]
-        with randomness.preserved():
-            return (self._context.collate or default_collate)([each[0] for each in readable]) if readable else None
-
-    def _build(self, name: str) -> Any:
-        curriculum, keys = self._curriculum, ("datasets", name)
-        with randomness.preserved():
-            # Seeded anew for each, so that adding a dataset changes no other.
-            reproducibility.seed_all(curriculum.seed + 1 if curriculum.seed < reproducibility.MAX_SEED else 0)
-            dataset = build(self._source, keys, "dataset", curriculum.datasets[name], context=self._context)
-        if not isinstance(dataset, IterableDataset) and not (length_of(dataset) and hasattr(dataset, "__getitem__")):
-            raise self._source.error(keys, "must build an IterableDataset, or a dataset with at least one sample")
-        return dataset
+        """Make a batch with a sample of each of those datasets that reading does not advance, or return None."""
+        readable = [self.dataset(n) for n in names if not self.is_stream(n) or is_mosaic_stream(self.dataset(n))]
+        collate = self._context.collate or default_collate
+        with rng.preserved():
+            return collate([dataset[0] for dataset in readable]) if readable else None
 
     def _tokens_in_a_sample(self, name: str, may_read: bool) -> int:
-        """As Composer will count them."""
+        """Count the tokens of a sample as Composer will."""
         if self._context.collate is not None:
             return self._context.max_seq_len or 0
         if not hasattr(dataset := self.dataset(name), "max_seq_len") and may_read and name not in self._sample_tokens:
             batch = self.first_batch([name])
-            self._sample_tokens[name] = (
-                batch["input_ids"].shape[1] if isinstance(batch, Mapping) and "input_ids" in batch else 0
-            )
+            has_ids = isinstance(batch, Mapping) and "input_ids" in batch
+            self._sample_tokens[name] = batch["input_ids"].shape[1] if has_ids else 0
         return getattr(dataset, "max_seq_len", None) or self._sample_tokens.get(name, 0)
 
     def _stream_loader(self, dataset: Any, size: int, drop_last: bool) -> DataLoader[Any]:
         loader = DataLoader(dataset, size, drop_last=drop_last, **self._options())
-        prepare(loader)
+        sync_batch_size(loader)
         return loader
 
     def _options(self) -> dict[str, Any]:
-        workers, is_pinned = self._curriculum.num_workers, torch.cuda.is_available()
+        workers = self._curriculum.num_workers
+        is_pinned = torch.cuda.is_available()
         return {"num_workers": workers, "collate_fn": self._context.collate, "pin_memory": is_pinned}
 
 
-def prepare(loader: Any) -> None:
-    """A ``StreamingDataset`` orders its samples for one batch size, and stages may differ in theirs."""
+def sync_batch_size(loader: Any) -> None:
+    """Give a ``StreamingDataset`` its loader's batch size. It orders its samples for one, and stages may differ."""
     if is_mosaic_stream(dataset := getattr(loader, "dataset", None)):
         dataset.batch_size = loader.batch_size  # type: ignore[union-attr]

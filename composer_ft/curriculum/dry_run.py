@@ -1,10 +1,10 @@
-"""Find the mistakes that lie between a plan's parts, and would otherwise show only when their turn comes."""
+"""Check that a plan's components fit together. Such mistakes would otherwise show only when their turn comes."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 from composer.algorithms import EMA, SWA
@@ -13,22 +13,26 @@ from composer.models import ComposerClassifier, ComposerModel, HuggingFaceModel
 from torch.utils.data import TensorDataset
 
 from composer_ft.algorithms import SkipBatches
-from composer_ft.clock import span_of
-from composer_ft.curriculum.curves import times_in
-from composer_ft.curriculum.names import is_import_path
-from composer_ft.curriculum.plan import Plan
-from composer_ft.curriculum.schema import Part
-from composer_ft.curriculum.source import Keys, Source
-from composer_ft.data import randomness
-from composer_ft.notices import some, warn
+from composer_ft.composer_adapter.clock import span_of
+from composer_ft.curriculum.config.names import is_import_path
+from composer_ft.curriculum.config.source import Keys, Source
+from composer_ft.curriculum.plan import Plan, is_built_empty
+from composer_ft.curriculum.schedulers import units_in
+from composer_ft.objects.fields import count_of
+from composer_ft.torch_utils import rng
+from composer_ft.utils.logging import first_few, warn
 
 _MOST_PARAMETERS_TO_TRY = 500_000_000
 """A larger model takes too long on the CPU."""
 
 
-def rehearse(plan: Plan) -> Plan:
-    _check_times(plan)
+def dry_run(plan: Plan) -> Plan:
+    """Return the plan, or raise a ``CurriculumError`` for its first mistake."""
+    _check_stage_times(plan)
+    _check_run_times(plan)
     _check_layers(plan)
+    _check_adapters(plan)
+    _check_compiling(plan)
     _check_export(plan)
     _check_classes(plan)
     _try_the_data(plan)
@@ -40,43 +44,66 @@ def require_huggingface(source: Source, model: ComposerModel, keys: Keys) -> Non
         raise source.error(keys, "a Hugging Face folder needs a Hugging Face model. Export to safetensors instead")
 
 
-def _check_times(plan: Plan) -> None:
-    """A time that never comes is no error to Composer."""
-    curriculum, source = plan.curriculum, plan.source
+def _check_stage_times(plan: Plan) -> None:
+    """Refuse a time that never comes, which is no error to Composer."""
     for index, planned in enumerate(plan.stages):
-        stage, at = planned.stage, ("stages", index)
         if planned.is_passed:
             continue
+        stage = planned.stage
         for algorithm in planned.algorithms:
             if isinstance(algorithm, SkipBatches) and span_of(algorithm) == "fit" and planned.length is not None:
                 unit = algorithm.start.unit.value
                 if unit in ("ba", "sp", "tok") and int(algorithm.start) >= planned.length.count(unit):
                     cause = f"skip_batches starts at {algorithm.start} of the stage, past its end. For the run's time,"
-                    raise source.error((*at, "algorithms"), f"{cause} add clock: run")
-        counted: dict[Keys, list[Any]] = {
-            (*at, "algorithms"): [time for part in stage.algorithms for time in times_in(part)],
-            (*at, "freeze"): times_in(Part.of("freeze", patterns=stage.freeze)),
-            (*at, "eval_interval"): [stage.eval_interval],
-            (*at, "early_stop", "patience"): [stage.early_stop and stage.early_stop.patience],
+                    raise plan.source.error(("stages", index, "algorithms"), f"{cause} add clock: run")
+        timed: dict[Keys, object] = {
+            ("algorithms",): [component.arguments for component in stage.algorithms],
+            ("freeze",): stage.freeze,
+            ("eval_interval",): stage.eval_interval,
+            ("early_stop", "patience"): stage.early_stop and stage.early_stop.patience,
         }
-        for keys, times in counted.items():
-            if any(str(time).endswith("tok") for time in times) and not plan.data.has_tokens(stage):
-                raise source.error(keys, "counts tokens, but the stage's data has none")
-    at_the_top: dict[str, list[Any]] = {
-        "save_interval": [curriculum.save_interval],
-        "eval_interval": [curriculum.eval_interval],
-        "algorithms": [time for part in curriculum.algorithms for time in times_in(part)],
+        for keys, value in timed.items():
+            if "tok" in units_in(value) and not plan.data.has_tokens(stage):
+                raise plan.source.error(("stages", index, *keys), "counts tokens, but the stage's data has none")
+
+
+def _check_run_times(plan: Plan) -> None:
+    """Warn of a time in tokens at the top of the file, which stands still in a stage without tokens."""
+    ahead = [planned.stage for planned in plan.stages if not planned.is_passed]
+    timed = {
+        "save_interval": plan.curriculum.save_interval,
+        "eval_interval": plan.curriculum.eval_interval,
+        "algorithms": [component.arguments for component in plan.curriculum.algorithms],
     }
-    for key, times in at_the_top.items():
-        ahead = (
-            each.stage for each in plan.stages if not each.is_passed and any(str(t).endswith("tok") for t in times)
-        )
-        if without := [stage.name for stage in ahead if not plan.data.has_tokens(stage)]:
-            warn(f"{source.place((key,))} counts tokens, but the data of {some(without)} has none.")
+    for key, value in timed.items():
+        if "tok" in units_in(value) and (without := [stage.name for stage in ahead if not plan.data.has_tokens(stage)]):
+            warn(f"{plan.source.place((key,))} counts tokens, but the data of {first_few(without)} has none.")
+
+
+def _check_adapters(plan: Plan) -> None:
+    """FSDP shards weights of one type together. Only linear adapters can be set apart from their block."""
+    spec = plan.curriculum.model
+    if plan.parallelism is None or not spec.arguments.get("lora") or is_import_path(spec.name):
+        return
+    others = (module for module in plan.model.modules() if not isinstance(module, torch.nn.Linear))
+    trained = {weight.dtype for module in others for weight in module.parameters(False) if weight.requires_grad}
+    if trained - {weight.dtype for weight in plan.model.parameters() if not weight.requires_grad}:
+        raise plan.source.error(("model", "lora"), "with DoRA or on embeddings, FSDP needs the model in dtype: float32")
+
+
+def _check_compiling(plan: Plan) -> None:
+    if (config := plan.curriculum.compile_config) is not None:
+        try:
+            torch.compile(torch.nn.Identity(), **config)
+        except (TypeError, RuntimeError, AttributeError) as error:
+            raise plan.source.error(("compile_config",), str(error)) from None
 
 
 def _check_layers(plan: Plan) -> None:
-    if any(isinstance(each, EMA | SWA) for each in plan.algorithms):
+    replacing = [type(algorithm).__name__ for algorithm in plan.algorithms if algorithm.required_on_load()]
+    if replacing and is_built_empty(plan.curriculum):
+        raise plan.source.error(("model", "init_device"), f"must be cpu, as {first_few(replacing)} replaces layers")
+    if _has_average(plan.algorithms):
         for index, planned in enumerate(plan.stages):
             if changing := _changing_layers(planned.algorithms):
                 cause = f"{changing} changes layers that the run's average holds already. Put it at the top of the file"
@@ -88,23 +115,28 @@ def _check_export(plan: Plan) -> None:
         return
     if asked.huggingface is not None:
         require_huggingface(plan.source, plan.model, ("export", "huggingface"))
-        if changing := _changing_layers([*plan.algorithms, *(one for each in plan.stages for one in each.algorithms)]):
+        if changing := _changing_layers(chain(plan.algorithms, *(planned.algorithms for planned in plan.stages))):
             raise plan.source.error(("export", "huggingface"), f"{changing} makes a model that transformers lacks")
-    if asked.averaged and not any(isinstance(each, EMA | SWA) for each in plan.algorithms + plan.stages[-1].algorithms):
+    if asked.averaged and not _has_average([*plan.algorithms, *plan.stages[-1].algorithms]):
         raise plan.source.error(("export", "averaged"), "needs ema or swa, at the top or in the last stage")
     for key, name in (("huggingface", asked.huggingface), ("safetensors", asked.safetensors)):
         if name is not None:
             path = Path(name).expanduser().absolute()
-            folder = next(each for each in (path, *path.parents)[key == "safetensors" :] if each.exists())
-            if not folder.is_dir() or not os.access(folder, os.W_OK) or (key == "safetensors" and path.is_dir()):
+            existing = next(place for place in (path, *path.parents) if place.exists())
+            is_the_file = key == "safetensors" and existing == path
+            folder = path.parent if is_the_file else existing
+            if not folder.is_dir() or not os.access(folder, os.W_OK) or (is_the_file and path.is_dir()):
                 raise plan.source.error(("export", key), f"{path} cannot be written")
 
 
-def _changing_layers(algorithms: list[Algorithm]) -> str:
-    """Low precision keeps the layers' names and shapes."""
-    return some(
-        name for each in algorithms if each.required_on_load() and "LowPrecision" not in (name := type(each).__name__)
-    )
+def _has_average(algorithms: Iterable[Algorithm]) -> bool:
+    return any(isinstance(algorithm, EMA | SWA) for algorithm in algorithms)
+
+
+def _changing_layers(algorithms: Iterable[Algorithm]) -> str:
+    """Name the algorithms that change the model's layers. Low precision keeps their names and shapes."""
+    names = (type(algorithm).__name__ for algorithm in algorithms if algorithm.required_on_load())
+    return first_few(name for name in names if "LowPrecision" not in name)
 
 
 def _check_classes(plan: Plan) -> None:
@@ -121,9 +153,11 @@ def _check_classes(plan: Plan) -> None:
 
 def _try_the_data(plan: Plan) -> None:
     """Put a sample of each dataset through the model. A model of the user's may need a GPU, so it is spared."""
-    model, part = plan.model, plan.curriculum.model
-    is_large = sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS_TO_TRY
-    if is_large or not plan.keeps_words or is_import_path(part.name) or "load_arguments" in part.arguments:
+    model = plan.model
+    spec = plan.curriculum.model
+    is_large = sum(count_of(parameter) for parameter in model.parameters()) > _MOST_PARAMETERS_TO_TRY
+    is_large |= any(parameter.is_meta for parameter in model.parameters())
+    if is_large or not plan.ledger_describes_file or is_import_path(spec.name) or "load_arguments" in spec.arguments:
         return
     uses: dict[tuple[str, ...], Keys] = {(name,): ("datasets", name) for name in plan.eval_loaders}
     for index, planned in enumerate(plan.stages):
@@ -132,17 +166,17 @@ def _try_the_data(plan: Plan) -> None:
     for names, keys in uses.items():
         try:
             if (batch := plan.data.first_batch(list(names))) is not None:
-                with _without_a_trace(model):
+                with _without_side_effects(model):
                     model.loss(model(batch), batch)
         except Exception as error:
-            raise plan.source.error(keys, f"the model cannot take the samples of {some(names)}: {error}") from None
+            raise plan.source.error(keys, f"the model cannot take the samples of {first_few(names)}: {error}") from None
 
 
 @contextlib.contextmanager
-def _without_a_trace(model: torch.nn.Module) -> Iterator[None]:
+def _without_side_effects(model: torch.nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     try:
-        with torch.no_grad(), randomness.preserved():
+        with torch.no_grad(), rng.preserved():
             model.eval()
             yield
     finally:

@@ -8,30 +8,33 @@ from composer.core import Callback, State
 from composer.loggers import Logger
 from composer.models import ComposerModel
 
-from composer_ft import clock
 from composer_ft.callbacks import FitTracker
-from composer_ft.curriculum.edits import early_stop_words
-from composer_ft.curriculum.schema import Curriculum, EarlyStop
-from composer_ft.curriculum.source import Source
-from composer_ft.curriculum.values import parse_span
-from composer_ft.notices import say
-from composer_ft.spelling import unknown
+from composer_ft.composer_adapter import clock
+from composer_ft.curriculum.config.schema import Curriculum, EarlyStop
+from composer_ft.curriculum.config.source import Source
+from composer_ft.curriculum.config.values import parse_span
+from composer_ft.curriculum.edits import describe_early_stop
+from composer_ft.utils.logging import log_info
+from composer_ft.utils.parsing import unknown
 
 _LOWER_IS_BETTER = ("loss", "entropy", "perplexity", "error")
 
 
 @dataclass(frozen=True)
 class Rule:
+    """A stage's ``early_stop``, with what the file leaves out filled in."""
+
     settings: EarlyStop
     dataset: str
     sign: int
     """What turns the metric into a score that should rise."""
-    words: str
-    """If these change, the best score so far says nothing."""
+    description: str
+    """If this changes, the best score so far says nothing."""
 
 
 def rule_of(source: Source, curriculum: Curriculum, index: int, model: ComposerModel) -> Rule | None:
-    stage, at = curriculum.stages[index], ("stages", index, "early_stop")
+    stage = curriculum.stages[index]
+    at = ("stages", index, "early_stop")
     if (settings := stage.early_stop) is None:
         return None
     metrics = model.get_metrics(is_train=False)
@@ -44,12 +47,16 @@ def rule_of(source: Source, curriculum: Curriculum, index: int, model: ComposerM
         rises = False
     if rises is None:
         raise source.error(at, f"needs mode: min or max, to say which way {settings.monitor} improves")
-    return Rule(settings, curriculum.watched_in(stage), 1 if rises else -1, str(early_stop_words(curriculum, stage)))
+    description = str(describe_early_stop(curriculum, stage))
+    return Rule(settings, curriculum.early_stop_dataset(stage), 1 if rises else -1, description)
 
 
 class StageStopper(Callback):
+    """Applies the running stage's rule after each evaluation."""
+
     def __init__(self, rules: list[Rule | None], tracker: FitTracker) -> None:
-        self._rules, self._tracker = rules, tracker
+        self._rules = rules
+        self._tracker = tracker
         self._best: dict[str, Any] = {}
         """The stage, the rule, its best score there, and the stage's clock at that time."""
 
@@ -64,18 +71,14 @@ class StageStopper(Callback):
         rule = self._rules[index] if index < len(self._rules) else None
         if rule is None or state.dataloader_label != rule.dataset or state.timestamp >= state.max_duration:
             return
-        settings, now = rule.settings, clock.to_stamp(self._tracker.elapsed)
+        settings = rule.settings
+        now = clock.to_stamp(self._tracker.elapsed)
         value = float(state.eval_metrics[rule.dataset][settings.monitor].compute())
-        score, watched = (
-            -math.inf if math.isnan(value) else rule.sign * value,
-            [index, rule.words],
-        )
+        score = -math.inf if math.isnan(value) else rule.sign * value
+        watched = [index, rule.description]
         if self._best.get("watched") != watched or score > self._best["score"] + settings.min_delta:
-            self._best = {
-                "watched": watched,
-                "score": score,
-                "at": {unit: now.count(unit) for unit in ("ep", "ba", "sp", "tok")},
-            }
+            counters = {unit: now.count(unit) for unit in ("ep", "ba", "sp", "tok")}
+            self._best = {"watched": watched, "score": score, "at": counters}
         patience = settings.patience and parse_span(settings.patience)
         if settings.target is not None and score >= rule.sign * settings.target:
             why = f"has reached {value:.4g}"
@@ -83,5 +86,5 @@ class StageStopper(Callback):
             why = f"has not improved on {rule.sign * self._best['score']:.4g} for {patience}"
         else:
             return
-        say(f"The stage ends early, as {settings.monitor} on {rule.dataset} {why}.")
+        log_info(f"The stage ends early, as {settings.monitor} on {rule.dataset} {why}.")
         state.stop_training()

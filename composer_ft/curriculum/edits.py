@@ -1,123 +1,124 @@
-"""Tell whether the file still says what the stages that have begun were trained with. It needs no torch.
+"""Refuse edits to the stages that have begun. It needs no torch.
 
-The ledger holds the file's words for each stage, so a finished one is checked without building its data.
+The ledger holds a description of what the file said of each stage, so a finished one is checked without building its
+data. The labels and the wording of these descriptions are part of the storage format.
 """
 
+import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from composer_ft import tree
-from composer_ft.changes import Change, Setup, compare
-from composer_ft.checkpoint.files import files_at
-from composer_ft.checkpoint.store import Store
-from composer_ft.curriculum import names
-from composer_ft.curriculum.schema import Curriculum, Part, Stage
-from composer_ft.curriculum.source import Keys, Source
-from composer_ft.decision import Rules, refuse_unless_allowed
+from composer_ft.curriculum.config import names
+from composer_ft.curriculum.config.schema import Component, Curriculum, Stage
+from composer_ft.curriculum.config.source import Keys, Source
 from composer_ft.errors import SetupChangedError
-from composer_ft.ledger import Ledger
-from composer_ft.notices import some
-from composer_ft.spelling import training_time
+from composer_ft.ledger.config_diff import Change, Config, compare
+from composer_ft.ledger.records import Ledger
+from composer_ft.ledger.resume_plan import Rules, refuse_unless_allowed
+from composer_ft.storage.manifest import Damaged
+from composer_ft.storage.registry import backend_for
+from composer_ft.storage.store import Store
+from composer_ft.utils import tree
+from composer_ft.utils.logging import first_few
+from composer_ft.utils.parsing import training_time
 
 _DATA = "data in the file"
 _DATASET = "dataset "
-IN_ORDER = "Stages meet the saved ones in order: one that has begun cannot be moved, or have another put before it."
-
-
-def folder_of(curriculum: Curriculum) -> str:
-    return curriculum.save_folder.replace("{run_name}", curriculum.run_name)
+IN_ORDER = "Stages match the saved ones in order: one that has begun cannot be moved, or have another put before it."
 
 
 def saved_ledger(curriculum: Curriculum) -> Ledger:
-    """The ledger of the newest manifest. It reads no checkpoint and writes nothing."""
-    manifest = Store(files_at(folder_of(curriculum))).newest_manifest()
-    return Ledger() if manifest is None else Ledger.from_json(json.dumps(manifest.ledger))
+    """Read the ledger of the newest manifest. This reads no checkpoint and writes nothing."""
+    store = Store(backend_for(curriculum.run_folder))
+    with contextlib.suppress(Damaged):  # The trainer names the damage.
+        if (manifest := store.newest_manifest()) is not None:
+            return store.ledger(manifest)
+    return Ledger()
 
 
-def holds_the_files_words(ledger: Ledger) -> bool:
-    """Not so for a run that the first release began. Such a run is checked by building all its stages."""
+def describes_file(ledger: Ledger) -> bool:
+    """Whether the ledger describes the file. One begun in format 1 does not, and is checked by building all stages."""
     return not ledger.records or _DATA in ledger.records[0].setup.get("data", {})
 
 
-def model_setup(curriculum: Curriculum) -> Setup:
-    return {"model": {"model": json.dumps(curriculum.model.model_dump(), sort_keys=True)}}
+def describe_model(curriculum: Curriculum) -> Config:
+    # These save memory, and change nothing in a run that has begun.
+    left_out = set() if names.is_import_path(curriculum.model.name) else {"init_device", "activation_checkpointing"}
+    return {"model": {"model": json.dumps(curriculum.model.model_dump(exclude=left_out), sort_keys=True)}}
 
 
-def setups(curriculum: Curriculum) -> Iterator[Setup]:
-    """What the file says of each stage, by the key of ``allow_changes``."""
+def describe_stages(curriculum: Curriculum) -> Iterator[Config]:
+    """Describe what the file says of each stage, under the keys of ``allow_changes``."""
     optimizer = curriculum.optimizer
-    datasets = {name: _words(part, "dataset") for name, part in curriculum.datasets.items()}
+    datasets = {name: _describe(component, "dataset") for name, component in curriculum.datasets.items()}
     for stage in curriculum.stages:
         optimizer = stage.optimizer or optimizer
         scheduler = stage.scheduler or curriculum.scheduler
-        algorithms = [_words(part, "algorithm") for part in (*curriculum.algorithms, *stage.algorithms)]
-        yield model_setup(curriculum) | {
+        algorithms = [_describe(component, "algorithm") for component in (*curriculum.algorithms, *stage.algorithms)]
+        batch_size = curriculum.batch_size_of(stage)
+        freeze = _text(stage.freeze, sort_keys=False)
+        ramp = f" over {stage.duration} by {batch_size}" if stage.ramps else ""
+        new = "new " if stage.optimizer else ""
+        whose = "the stage's " if stage.scheduler else ""
+        yield describe_model(curriculum) | {
             "name": {"name": stage.name},
             "seed": {"seed": curriculum.seed},
             "duration": {"duration in the file": stage.duration},
-            "batch_size": {"global batch size": curriculum.batch_size_of(stage)},
+            "batch_size": {"global batch size": batch_size},
             "data": {
-                _DATA: _shares(stage) + f" over {stage.duration} by {curriculum.batch_size_of(stage)}" * stage.ramps,
+                _DATA: _shares(stage) + ramp,
                 "max_seq_len": curriculum.max_seq_len,
                 "tokenizer": _text(curriculum.tokenizer),
                 **{_DATASET + name: datasets[name] for name in stage.data},
             },
-            "optimizer": {
-                "optimizer in the file": "new " * bool(stage.optimizer) + _words(optimizer, "optimizer", "lr")
-            },
+            "optimizer": {"optimizer in the file": new + _describe(optimizer, "optimizer", "lr")},
             "lr": {"lr in the file": _text(optimizer.arguments.get("lr") if stage.lr is None else stage.lr)},
-            "scheduler": {
-                "scheduler in the file": scheduler
-                and "the stage's " * bool(stage.scheduler) + _words(scheduler, "scheduler")
-            },
-            "algorithms": {
-                "algorithms in the file": ", ".join(algorithms) or None,
-                "freeze": _text(stage.freeze, False),
-            },
-            "early_stop": {"early_stop": early_stop_words(curriculum, stage)},
+            "scheduler": {"scheduler in the file": scheduler and whose + _describe(scheduler, "scheduler")},
+            "algorithms": {"algorithms in the file": ", ".join(algorithms) or None, "freeze": freeze},
+            "early_stop": {"early_stop": describe_early_stop(curriculum, stage)},
         }
 
 
-def early_stop_words(curriculum: Curriculum, stage: Stage) -> str | None:
-    """With the evaluation that it watches, since that decides the stage's length too."""
+def describe_early_stop(curriculum: Curriculum, stage: Stage) -> str | None:
+    """Describe a stage's ``early_stop`` and the evaluation that it watches, which decides the stage's length too."""
     if stage.early_stop is None:
         return None
-    watched = _words(curriculum.datasets[curriculum.watched_in(stage)], "dataset")
+    watched = _describe(curriculum.datasets[curriculum.early_stop_dataset(stage)], "dataset")
     subset = f", {curriculum.eval_subset_num_batches} batches" if curriculum.eval_subset_num_batches else ""
     rule = _text(stage.early_stop.model_dump(exclude_defaults=True, exclude={"dataset"}))
-    return f"{rule} every {stage.eval_interval or curriculum.eval_interval} on {watched}{subset}"
+    return f"{rule} every {curriculum.eval_interval_of(stage)} on {watched}{subset}"
 
 
 def check(source: Source, curriculum: Curriculum, ledger: Ledger) -> None:
-    """Raises a ``SetupChangedError``, with its lines, for a change to a stage that has begun."""
+    """Raise a ``SetupChangedError``, with its lines, for a change to a stage that has begun."""
     rules = Rules(curriculum.allow_changes, True, True, curriculum.save_folder, IN_ORDER)
-    for index, (record, setup) in enumerate(zip(ledger.records, setups(curriculum), strict=False)):
-        changes = compare(record.accepted_setup or record.setup, setup)
+    for index, (record, config) in enumerate(zip(ledger.records, describe_stages(curriculum), strict=False)):
+        changes = compare(record.accepted_setup or record.setup, config)
         try:
-            refuse_unless_allowed(record, index, changes, record.can_go_on(index == len(ledger.records) - 1), rules)
+            refuse_unless_allowed(record, index, changes, record.can_resume(index == len(ledger.records) - 1), rules)
         except SetupChangedError as error:
-            blamed = [each for each in changes if each.key == "name"] or changes
+            blamed = [change for change in changes if change.key == "name"] or changes
             places = dict.fromkeys(source.place(_keys_of(curriculum, index, change)) for change in blamed)
             raise SetupChangedError("\n".join([*(f"{place} has changed." for place in places), str(error)])) from None
     if removed := [str(record.name) for record in ledger.records[len(curriculum.stages) :]]:
         raise SetupChangedError(
-            f"{source.place(('stages',))} lacks stages that {curriculum.save_folder} has begun: {some(removed)}. "
+            f"{source.place(('stages',))} lacks stages that {curriculum.save_folder} has begun: {first_few(removed)}. "
             "Put them back, or choose another save_folder."
         )
 
 
 def _keys_of(curriculum: Curriculum, index: int, change: Change) -> Keys:
-    """Where the file says what has changed: in the stage if it has that key, or else at the top."""
+    """Find where the file says what has changed: in the stage if it has that key, or else at the top."""
     stages = curriculum.stages
     if change.label.startswith(_DATASET):
         return "datasets", change.label.removeprefix(_DATASET)
-    if change.key in ("optimizer", "lr") and not (change.key == "lr" and stages[index].lr is not None):
+    if change.key == "optimizer" or (change.key == "lr" and stages[index].lr is None):
         owner = next((("stages", n) for n in range(index, -1, -1) if stages[n].optimizer), ())
         return (*owner, "optimizer")
-    is_key = change.label in ("freeze", "max_seq_len", "tokenizer")
-    key = change.label if is_key else "global_train_batch_size" if change.key == "batch_size" else change.key
+    key = change.label if change.label in ("freeze", "max_seq_len", "tokenizer") else change.key
+    key = "global_train_batch_size" if key == "batch_size" else key
     is_at_the_top = key in curriculum.model_fields_set and key not in stages[index].model_fields_set
     return (key,) if is_at_the_top or key not in Stage.model_fields else ("stages", index, key)
 
@@ -125,23 +126,23 @@ def _keys_of(curriculum: Curriculum, index: int, change: Change) -> Keys:
 def _shares(stage: Stage) -> str:
     if not stage.is_mixture:
         return next(iter(stage.data))
-    shares = {name: dict.fromkeys(f"{each:.9g}" for each in ends) for name, ends in sorted(stage.shares.items())}
+    shares = {name: dict.fromkeys(f"{end:.9g}" for end in ends) for name, ends in sorted(stage.shares.items())}
     return ", ".join(f"{name} {' to '.join(share)}" for name, share in shares.items())
 
 
-def _words(part: Part, kind: str, *left_out: str) -> str:
-    name = str(names.import_path(kind, part.name))
+def _describe(component: Component, kind: str, *left_out: str) -> str:
+    name = str(names.import_path(kind, component.name))
     known = next((known for known, path in names.KNOWN[kind].items() if path == name), name)
-    return f"{known} {_text({key: value for key, value in part.arguments.items() if key not in left_out})}"
+    return f"{known} {_text({key: value for key, value in component.arguments.items() if key not in left_out})}"
 
 
 def _text(value: Any, sort_keys: bool = True) -> str:
-    """The same for all spellings of a value."""
+    """Write a value as JSON, in the same way for all its spellings."""
 
-    def plain(path: tree.Path, each: Any) -> Any:
-        if isinstance(each, str):
-            # A job's scratch folder can be another at each start.
-            return PurePath(each).name if PurePath(each).is_absolute() else training_time(each) or each
-        return int(each) if isinstance(each, float) and each.is_integer() else each
+    def plain(path: tree.Path, leaf: Any) -> Any:
+        if isinstance(leaf, str):
+            # A job's scratch folder can be another at each attempt.
+            return PurePath(leaf).name if PurePath(leaf).is_absolute() else training_time(leaf) or leaf
+        return int(leaf) if isinstance(leaf, float) and leaf.is_integer() else leaf
 
     return json.dumps(tree.mapped(value, plain), sort_keys=sort_keys, ensure_ascii=False, default=str)

@@ -1,7 +1,9 @@
 """Write a checkpoint's weights for other tools."""
 
 import contextlib
+import posixpath
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,37 +11,41 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from composer_ft.changes import compare, side_by_side
-from composer_ft.checkpoint.files import PARTIAL
 from composer_ft.checkpoint.weights import read_weights
 from composer_ft.curriculum import edits
+from composer_ft.curriculum.config.schema import Curriculum, Export
+from composer_ft.curriculum.config.source import Source
+from composer_ft.curriculum.dry_run import require_huggingface
 from composer_ft.curriculum.plan import build_model
-from composer_ft.curriculum.rehearsal import require_huggingface
-from composer_ft.curriculum.schema import Curriculum
-from composer_ft.curriculum.source import Source
 from composer_ft.errors import CheckpointError
-from composer_ft.notices import say, some
+from composer_ft.ledger.config_diff import compare, side_by_side
+from composer_ft.storage.backend import PARTIAL
+from composer_ft.storage.registry import backend_for, is_url
+from composer_ft.storage.retry import TransientError, checkpoint_error
+from composer_ft.utils.logging import first_few, log_info
 
+_CHUNK = 4 << 20
 _WRAPPERS = ("module.", "model.")
 """Where ``ComposerClassifier`` and ``HuggingFaceModel`` keep the network."""
 
 
-def export_as_asked(source: Source, curriculum: Curriculum) -> None:
-    asked = curriculum.export
-    assert asked is not None
+def export_finished_run(source: Source, curriculum: Curriculum, asked: Export) -> None:
+    """Write what the file's ``export`` asks for."""
     try:
-        weights = read_weights(edits.folder_of(curriculum), None, asked.averaged)
+        weights = read_weights(curriculum.run_folder, None, asked.averaged)
         if asked.safetensors is not None:
-            write_safetensors(weights, Path(asked.safetensors).expanduser())
+            write_safetensors(weights, asked.safetensors)
         if asked.huggingface is not None:
-            write_huggingface(source, curriculum, weights, Path(asked.huggingface).expanduser())
+            write_huggingface(source, curriculum, weights, asked.huggingface)
+    except TransientError:
+        raise  # A restart finds the run finished, and exports again.
     except CheckpointError as error:
         raise source.error(("export",), f"the run has finished and is saved, but: {error}") from None
 
 
-def write_safetensors(weights: dict[str, torch.Tensor], path: Path) -> None:
-    """Under the network's own names, so that it loads them without Composer."""
-    prefix = next((each for each in _WRAPPERS if all(name.startswith(each) for name in weights)), "")
+def write_safetensors(weights: dict[str, torch.Tensor], path: str) -> None:
+    """Write one file, with the network's own names, so that it loads them without Composer."""
+    prefix = next((wrapper for wrapper in _WRAPPERS if all(name.startswith(wrapper) for name in weights)), "")
     seen: set[int] = set()
     tensors = {}
     for name, tensor in weights.items():
@@ -47,43 +53,50 @@ def write_safetensors(weights: dict[str, torch.Tensor], path: Path) -> None:
             place = tensor.untyped_storage().data_ptr()  # The format has no tied weights.
             tensors[name.removeprefix(prefix)] = (tensor.clone() if place in seen else tensor).contiguous()
             seen.add(place)
-    with _whole_files_in(path.parent, path.name) as scratch:
-        safetensors.torch.save_file(tensors, scratch / path.name, {"format": "pt"})
-    say(f"Wrote {path}.")
+    folder, name = posixpath.split(path)
+    with _whole_files_in(folder, name) as scratch:
+        safetensors.torch.save_file(tensors, scratch / name, {"format": "pt"})
+    log_info(f"Wrote {path}.")
 
 
-def write_huggingface(source: Source, curriculum: Curriculum, weights: dict[str, torch.Tensor], folder: Path) -> None:
+def write_huggingface(source: Source, curriculum: Curriculum, weights: dict[str, torch.Tensor], folder: str) -> None:
+    """Build the curriculum's model, load the weights into it, and write a folder that transformers loads."""
     last = edits.saved_ledger(curriculum).records[-1]
     trained_with = last.accepted_setup or last.setup
-    if changes := compare(trained_with, edits.model_setup(curriculum)):
+    if changes := compare(trained_with, edits.describe_model(curriculum)):
         raise source.error(("model",), f"is not what the run was trained with.\n{side_by_side(changes)}")
     model: Any = build_model(source, curriculum)[0]
     require_huggingface(source, model, ("model",))
     own = model.state_dict()
-    unfit = [
-        name
-        for name in {**own, **weights}
-        if name not in own or name not in weights or own[name].shape != weights[name].shape
-    ]
-    if unfit:
-        raise CheckpointError(f"The checkpoint is not of the model in {source.path}: they differ in {some(unfit)}.")
+    matching = {name for name in own.keys() & weights.keys() if own[name].shape == weights[name].shape}
+    if differing := [name for name in {**own, **weights} if name not in matching]:
+        raise CheckpointError(f"The checkpoint is not of the model in {source.path}: {first_few(differing)} differ.")
     if trained_with.get("model", {}).get("frozen weights") != getattr(model, "base_digest", None):
-        raise CheckpointError(
-            f"The pretrained weights in {source.path} are not those that the adapters were trained on."
-        )
+        raise CheckpointError(f"{source.path}: the pretrained weights are not those that the adapters were trained on.")
     model.load_state_dict(weights, strict=False)
     net = model.model.merge_and_unload() if model.using_peft else model.model
     if hasattr(net.config, "use_cache"):
         net.config.use_cache = True
     with _whole_files_in(folder, "export") as scratch:
-        for part in filter(None, (net, model.tokenizer)):
-            part.save_pretrained(scratch)
-    say(f"Wrote {folder}.")
+        for component in filter(None, (net, model.tokenizer)):
+            component.save_pretrained(scratch)
+    log_info(f"Wrote {folder}.")
 
 
 @contextlib.contextmanager
-def _whole_files_in(folder: Path, name: str) -> Iterator[Path]:
-    """A place to write files, which appear in ``folder`` only once all are written."""
+def _whole_files_in(place: str, name: str) -> Iterator[Path]:
+    """Give a folder to write files to, which appear at ``place``, a path or a URL, only once all are written."""
+    try:
+        with _uploading_to(place) if is_url(place) else _moving_to(Path(place).expanduser(), name) as scratch:
+            yield scratch
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"Cannot export to {place or '.'}: {error}") from None
+    except OSError as error:
+        raise checkpoint_error(f"Cannot export to {place or '.'}: {error}", error) from None
+
+
+@contextlib.contextmanager
+def _moving_to(folder: Path, name: str) -> Iterator[Path]:
     scratch = folder / f".{name}{PARTIAL}"
     try:
         shutil.rmtree(scratch, ignore_errors=True)  # A killed export has left it.
@@ -91,7 +104,16 @@ def _whole_files_in(folder: Path, name: str) -> Iterator[Path]:
         yield scratch
         for path in scratch.iterdir():
             path.replace(folder / path.name)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise CheckpointError(f"Cannot export to {folder}: {error}") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _uploading_to(url: str) -> Iterator[Path]:
+    backend = backend_for(url)
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch)
+        for path in sorted(filter(Path.is_file, Path(scratch).rglob("*"))):
+            name = path.relative_to(scratch).as_posix()
+            with path.open("rb") as file, backend.create(name, path.stat().st_size) as upload:
+                shutil.copyfileobj(file, upload, _CHUNK)

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from composer_ft.counters import Span, Stamp
+from composer_ft.ledger.time import Span, Stamp
 
 
 @dataclass(frozen=True)
 class Amount:
+    """An amount of training, in each unit that does not depend on epochs."""
+
     batches: int = 0
     samples: int = 0
     tokens: int = 0
@@ -37,7 +39,9 @@ class Shape:
 
     def length_of(self, duration: Span, position: int = 0) -> Amount | None:
         """The training in ``duration``, from batch ``position`` of an epoch. None if only training can tell."""
-        size, epoch, per_epoch = self.batch_size, self.epoch_samples, self.epoch_batches
+        size = self.batch_size
+        epoch = self.epoch_samples
+        per_epoch = self.epoch_batches
         wanted = -(-duration.value // (self.sample_tokens or 1)) if duration.unit == "tok" else duration.value
         if epoch is None or per_epoch is None:
             batches = wanted if duration.unit == "ba" else -(-wanted // size)

@@ -1,206 +1,252 @@
 """Build and check all that a curriculum's stages need, so that a mistake in the last shows before the first trains."""
 
+import contextlib
 import os
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from composer.core import Algorithm, Callback
-from composer.loggers import LoggerDestination
-from composer.models import ComposerClassifier, ComposerModel
+from composer.core import Algorithm
+from composer.models import ComposerModel
 from composer.utils import ParallelismConfig, reproducibility
 from torch.optim import Optimizer
 
-from composer_ft.counters import Span
-from composer_ft.curriculum import curves, early_stop, edits
+from composer_ft.composer_adapter.learning_rates import learning_rate_of
+from composer_ft.composer_adapter.parallel import why_not_resumable
+from composer_ft.curriculum import early_stop, edits
+from composer_ft.curriculum.algorithms import build_algorithm
 from composer_ft.curriculum.build import build
+from composer_ft.curriculum.components import Context
+from composer_ft.curriculum.config.names import is_import_path
+from composer_ft.curriculum.config.schema import Component, Curriculum, Stage
+from composer_ft.curriculum.config.source import Keys, Source
+from composer_ft.curriculum.config.values import parse_span
 from composer_ft.curriculum.data import Data
-from composer_ft.curriculum.hooks import build_algorithm
 from composer_ft.curriculum.lengths import Amount, Shape
-from composer_ft.curriculum.parts import Context
-from composer_ft.curriculum.schema import Curriculum, Part, Stage
-from composer_ft.curriculum.source import Keys, Source
-from composer_ft.curriculum.values import parse_span
-from composer_ft.data.finished import FinishedData
-from composer_ft.ledger import FitRecord, Ledger
-from composer_ft.notices import some, warn
+from composer_ft.curriculum.schedulers import Scheduler, build_scheduler, unit_of
+from composer_ft.data.cursors.finished import FinishedData
+from composer_ft.ledger.records import FitRecord, Ledger
+from composer_ft.ledger.time import Span
+from composer_ft.torch_utils.distributed import waiting_for_rank_zero
+from composer_ft.utils.logging import first_few, warn
 
 
-@dataclass
+@dataclass(frozen=True)
 class PlannedStage:
+    """A stage of the file, with what was built and worked out for it."""
+
     stage: Stage
     record: FitRecord | None
-    """What the ledger had of it at this start."""
+    """The ledger's record of it, if an earlier attempt began it."""
     loader: Any
     shape: Shape
     duration: Span
-    goes_on: bool
-    """Whether it goes on in the epoch of the stage before."""
     start: Amount | None = None
+    """The training before it. This and ``length`` are None where only training can tell."""
     length: Amount | None = None
-    scheduler: curves.Scheduler | None = None
-    """Its own, not yet on any clock."""
-    algorithms: list[Algorithm] = field(default_factory=list)
+    scheduler: Scheduler | None = None
+    algorithms: Sequence[Algorithm] = ()
 
     @property
     def is_passed(self) -> bool:
+        """Whether it has finished, so that a restart skips it without building its data."""
         return isinstance(self.loader, FinishedData)
 
+    @property
+    def why_no_length(self) -> str | None:
+        cause = (
+            f"{self.stage.name!r} lasts {self.duration} of a stream, which has no length. Give that in ba, sp or tok"
+        )
+        return cause if self.length is None else None
 
-def build_model(source: Source, curriculum: Curriculum, scratch: Path | None = None) -> tuple[ComposerModel, Context]:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "composer_ft")
-    cache = Path(curriculum.cache_dir or usual).expanduser().absolute()
-    context = Context(source.folder, cache, scratch, curriculum.seed, max_seq_len=curriculum.max_seq_len)
+
+def build_model(
+    source: Source, curriculum: Curriculum, scratch: Path | None = None, will_be_sharded: bool = False
+) -> tuple[ComposerModel, Context]:
+    """Build the model, and the context in which the datasets are built for it."""
+    default_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "composer_ft")
+    cache = Path(curriculum.cache_dir or default_cache).expanduser().absolute()
+    context = Context(
+        source.path.absolute().parent, cache, scratch, curriculum.seed, curriculum.max_seq_len, will_be_sharded
+    )
     if curriculum.tokenizer is not None:
-        part = Part.of("hf_tokenizer", name=curriculum.tokenizer)
-        context.tokenizer = build(source, ("tokenizer",), "tokenizer", part, context=context)
+        component = Component.of("hf_tokenizer", name=curriculum.tokenizer)
+        context = replace(context, tokenizer=build(source, ("tokenizer",), "tokenizer", component, context=context))
     reproducibility.seed_all(curriculum.seed)
     model = build(source, ("model",), "model", curriculum.model, context=context)
-    if not isinstance(model, ComposerModel):
-        raise source.error(("model",), f"must build a ComposerModel, not a {type(model).__name__}")
-    context.tokenizer = context.tokenizer or getattr(model, "tokenizer", None)
-    context.max_seq_len = context.max_seq_len or getattr(model, "max_seq_len", None)
-    context.takes_pairs = isinstance(model, ComposerClassifier)
+    context.learn_from(model)
     return model, context
 
 
 class Plan:
-    def __init__(self, source: Source, curriculum: Curriculum, ledger: Ledger, scratch: Path | None = None) -> None:
-        """With a ``scratch`` folder, nothing is added to the cache."""
-        self.source, self.curriculum = source, curriculum
+    """Everything that a curriculum names, built for a run that has got as far as ``ledger``.
+
+    With a ``scratch`` folder, nothing is added to the token cache.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        curriculum: Curriculum,
+        ledger: Ledger,
+        scratch: Path | None = None,
+        will_train: bool = False,
+    ) -> None:
+        self.source = source
+        self.curriculum = curriculum
         edits.check(source, curriculum, ledger)
-        self.model, self.context = build_model(source, curriculum, scratch)
+        self.parallelism = _parallelism(source, curriculum)
+        will_be_sharded = will_train and self.parallelism is not None
+        with waiting_for_rank_zero() if will_be_sharded else contextlib.nullcontext():  # It alone may load weights.
+            self.model, self.context = build_model(source, curriculum, scratch, will_be_sharded)
+        self.precision = _precision(source, curriculum, self.model)
         self.data = Data(source, curriculum, self.context)
-        self.unit = curves.unit_of(curriculum.scheduler)
-        self.horizon: Span | None = None
-        """The length of the run, where it is known."""
-        self.stages: list[PlannedStage] = []
+        self._unit = unit_of(curriculum.scheduler)
         self.follow(ledger)
 
         self.scheduler = self._run_scheduler()
-        self.algorithms = self._algorithms(
-            (), curriculum.algorithms, next(filter(None, map(_why_unknown, self.stages)), None)
-        )
-        self.callbacks = self._all("callback", curriculum.callbacks, Callback)
-        self.loggers = self._all("logger", curriculum.loggers, LoggerDestination)
+        self.algorithms = self._algorithms((), curriculum.algorithms, self._why_no_stage_length())
+        self.callbacks = [build(source, ("callbacks", n), "callback", c) for n, c in enumerate(curriculum.callbacks)]
+        self.loggers = [build(source, ("loggers", n), "logger", c) for n, c in enumerate(curriculum.loggers)]
         self.stop_rules = [early_stop.rule_of(source, curriculum, n, self.model) for n in range(len(self.stages))]
-        self.eval_loaders = {name: self.data.eval_loader(name) for name in curriculum.all_scored()}
+        self.eval_loaders = {name: self.data.eval_loader(name) for name in curriculum.all_eval_datasets()}
         if self.eval_loaders and not self.model.get_metrics(is_train=False):
             raise source.error(("eval_datasets",), "the model has no evaluation metrics")
-        self.optimizer = self.optimizer_of(None, self.model)
-        self.base_rates = self._base_rates()
-        self.parallelism = _parallelism(source, curriculum)
+        self.optimizer = build(source, ("optimizer",), "optimizer", curriculum.optimizer, self.model.parameters())
+        self.base_lrs = self._base_lrs()
+
+    @property
+    def horizon(self) -> Span | None:
+        """The length of the run in its scheduler's unit, if that is known."""
+        return None if self.total is None else Span(self.total.count(self._unit), self._unit)
 
     def follow(self, ledger: Ledger) -> None:
         """Plan the stages for a run that has got as far as ``ledger``. Those that it has finished need no data."""
-        stages, records = self.curriculum.stages, ledger.records
-        self.keeps_words = edits.holds_the_files_words(ledger)
-        self.stages = []
-        for index, stage in enumerate(stages):
-            record = records[index] if index < len(records) else None
-            goes_on = bool(index) and self._shares_an_epoch(stages[index - 1], stage)
-            if record is not None and self._can_pass(stage, record, is_last=index == len(records) - 1):
-                next_goes_on = index + 1 < len(stages) and self._shares_an_epoch(stage, stages[index + 1])
-                self.stages.append(_passed(stage, record, goes_on, next_goes_on))
-            else:
-                self.stages.append(self._planned(index, record, goes_on))
+        self.ledger_describes_file = edits.describes_file(ledger)
+        self.stages = [self._plan_stage(index, ledger.records) for index in range(len(self.curriculum.stages))]
         self.lay_out(0, Amount(), 0)
         for index, planned in enumerate(self.stages):
-            at, stage = ("stages", index), planned.stage
+            stage = planned.stage
+            scheduler = None
             if stage.scheduler is not None:
-                if reason := _why_unknown(planned):
-                    raise self.source.error((*at, "scheduler"), f"needs the length of the stage, but {reason}")
-                keys = (*at, "scheduler")
-                planned.scheduler = curves.build_scheduler(
-                    self.source, keys, stage.scheduler, planned.duration, planned.shape
-                )
-            planned.algorithms = self._algorithms(at, stage.algorithms, _why_unknown(planned), stage.freeze)
+                keys = ("stages", index, "scheduler")
+                if planned.why_no_length:
+                    raise self.source.error(keys, f"needs the length of the stage, but {planned.why_no_length}")
+                scheduler = build_scheduler(self.source, keys, stage.scheduler, planned.duration, planned.shape)
+            algorithms = self._algorithms(("stages", index), stage.algorithms, planned.why_no_length, stage.freeze)
+            self.stages[index] = replace(planned, scheduler=scheduler, algorithms=algorithms)
 
     def lay_out(self, first: int, start: Amount | None, position: int) -> None:
-        """Work out the stages from ``first`` on, which begins at ``start``, at batch ``position`` of an epoch."""
-        for planned in self.stages[first:]:
-            position, record = position if planned.goes_on else 0, planned.record
-            planned.start, planned.length = start, planned.shape.length_of(planned.duration, position)
-            position += planned.length.batches if planned.length else 0
-            position %= planned.shape.epoch_batches or 1
-            if record is not None and (planned.is_passed or record.stopped_early):
-                planned.length, position = Amount.of(record.elapsed), record.now.batch_in_epoch
-            start = start and planned.length and start + planned.length
+        """Work out the lengths from stage ``first`` on. It begins at ``start``, ``position`` batches into an epoch."""
+        for index, planned in enumerate(self.stages[first:], start=first):
+            position = position if self._continues_epoch(index) else 0
+            length = planned.shape.length_of(planned.duration, position)
+            position = (position + (length.batches if length else 0)) % (planned.shape.epoch_batches or 1)
+            if planned.record is not None and (planned.is_passed or planned.record.stopped_early):
+                length = Amount.of(planned.record.elapsed)
+                position = planned.record.now.batch_in_epoch
+            self.stages[index] = replace(planned, start=start, length=length)
+            start = start and length and start + length
         self.total = start
-        self.horizon = None if start is None else Span(start.count(self.unit), self.unit)
 
-    def optimizer_of(self, index: int | None, model: torch.nn.Module) -> Optimizer:
-        """A new optimizer for a stage that has one, or for the run."""
-        keys: Keys = ("optimizer",) if index is None else ("stages", index, "optimizer")
-        part: Any = self.curriculum.optimizer if index is None else self.curriculum.stages[index].optimizer
-        optimizer = build(self.source, keys, "optimizer", part, model.parameters())
-        if not isinstance(optimizer, Optimizer):
-            raise self.source.error(keys, f"must build a torch optimizer, not a {type(optimizer).__name__}")
-        return optimizer
+    def take_algorithms(self, index: int) -> Sequence[Algorithm]:
+        """Hand a stage's algorithms over and forget them, so that EMA's copy of the model is freed with its stage."""
+        algorithms = self.stages[index].algorithms
+        self.stages[index] = replace(self.stages[index], algorithms=())
+        return algorithms
 
-    def _can_pass(self, stage: Stage, record: FitRecord, is_last: bool) -> bool:
-        saved = (record.accepted_setup or record.setup)["duration"].get("duration in the file")
-        return self.keeps_words and record.finished and (saved == stage.duration or not record.can_go_on(is_last))
+    def stage_optimizer(self, index: int, model: torch.nn.Module) -> Optimizer | None:
+        """Build the stage's new optimizer, if it has one."""
+        keys = ("stages", index, "optimizer")
+        component = self.curriculum.stages[index].optimizer
+        return component and build(self.source, keys, "optimizer", component, model.parameters())
 
-    def _shares_an_epoch(self, before: Stage, stage: Stage) -> bool:
+    def _plan_stage(self, index: int, records: Sequence[FitRecord]) -> PlannedStage:
+        stage = self.curriculum.stages[index]
+        record = records[index] if index < len(records) else None
+        if record is not None and record.finished and self.ledger_describes_file:
+            durations = (record.accepted_setup or record.setup)["duration"]
+            if durations.get("duration in the file") == stage.duration or not record.can_resume(record is records[-1]):
+                size = record.setup["batch_size"]["global batch size"]
+                batches = record.epoch_length
+                shape = Shape(size, batches and batches * size, record.elapsed.token // max(record.elapsed.sample, 1))
+                loader = FinishedData(batches, self._continues_epoch(index + 1))
+                return PlannedStage(stage, record, loader, shape, parse_span(durations["duration"]))
+        timed = [*self.curriculum.algorithms, *stage.algorithms, self.curriculum.scheduler, stage.scheduler]
+        shape = self.data.shape_of(index, needs_tokens="tok" in map(unit_of, timed))
+        duration = Span(shape.epoch_batches or 0, "ba") if stage.ramps else parse_span(stage.duration)
+        return PlannedStage(stage, record, self.data.train_loader(stage, shape), shape, duration)
+
+    def _continues_epoch(self, index: int) -> bool:
+        """Whether there is such a stage, and it begins within the last epoch of the stage before."""
+        if not 0 < index < len(self.curriculum.stages):
+            return False
+        before, stage = self.curriculum.stages[index - 1 : index + 1]
         size_of = self.curriculum.batch_size_of
         return not stage.is_mixture and before.data == stage.data and size_of(before) == size_of(stage)
 
-    def _planned(self, index: int, record: FitRecord | None, goes_on: bool) -> PlannedStage:
-        stage = self.curriculum.stages[index]
-        parts = [*self.curriculum.algorithms, *stage.algorithms, self.curriculum.scheduler, stage.scheduler]
-        counts_tokens = any(curves.unit_of(part) == "tok" for part in parts)
-        shape = self.data.shape_of(index, counts_tokens)
-        duration = Span(shape.epoch_batches or 0, "ba") if stage.ramps else parse_span(stage.duration)
-        return PlannedStage(stage, record, self.data.train_loader(stage, shape), shape, duration, goes_on)
-
-    def _run_scheduler(self) -> curves.Scheduler | None:
-        part, keys = self.curriculum.scheduler, ("scheduler",)
-        if part is None or all(planned.scheduler for planned in self.stages):
+    def _run_scheduler(self) -> Scheduler | None:
+        keys = ("scheduler",)
+        if self.curriculum.scheduler is None or all(planned.scheduler for planned in self.stages):
             return None
         if self.horizon is None:
-            raise self.source.error(
-                keys,
-                f"one curve needs the length of the run, but {self._why_no_horizon()}, or give each stage a scheduler",
-            )
-        if without := [each.stage.name for each in self.stages if each.length and not each.length.count(self.unit)]:
-            raise self.source.error(keys, f"it counts {self.unit}, but the data of {some(without)} has none")
-        return curves.build_scheduler(self.source, keys, part, self.horizon, self.stages[0].shape)
+            cause = f"one curve needs the length of the run, but {self._why_no_stage_length()}"
+            raise self.source.error(keys, f"{cause}, or give each stage a scheduler")
+        if without := [p.stage.name for p in self.stages if p.length and not p.length.count(self._unit)]:
+            raise self.source.error(keys, f"it counts {self._unit}, but the data of {first_few(without)} has none")
+        return build_scheduler(self.source, keys, self.curriculum.scheduler, self.horizon, self.stages[0].shape)
 
-    def _why_no_horizon(self) -> str | None:
-        return None if self.horizon else next(filter(None, map(_why_unknown, self.stages)))
+    def _why_no_stage_length(self) -> str | None:
+        """Say why some stage's length, and so the run's, is not known, if it is not."""
+        return None if self.total else next(planned.why_no_length for planned in self.stages if not planned.length)
 
     def _algorithms(
-        self, at: Keys, parts: list[Part], no_stage_length: str | None, freeze: Any = None
+        self, at: Keys, components: list[Component], why_no_length: str | None, freeze: Any = None
     ) -> list[Algorithm]:
-        placed = [((*at, "algorithms", number), part) for number, part in enumerate(parts)]
-        placed += [((*at, "freeze"), Part.of("freeze", patterns=freeze))] if freeze else []
-        no_length = {"stage": no_stage_length, "run": self._why_no_horizon() if placed else None}
-        return [build_algorithm(self.source, keys, part, self.model, no_length) for keys, part in placed]
+        placed = {(*at, "algorithms", number): component for number, component in enumerate(components)}
+        if freeze:
+            placed[*at, "freeze"] = Component.of("freeze", patterns=freeze)
+        causes = {"stage": why_no_length, "run": self._why_no_stage_length()}
+        return [build_algorithm(self.source, keys, component, self.model, causes) for keys, component in placed.items()]
 
-    def _all(self, kind: str, parts: list[Part], expected: type) -> list[Any]:
-        built = [build(self.source, (f"{kind}s", number), kind, part) for number, part in enumerate(parts)]
-        for number, each in enumerate(built):
-            if not isinstance(each, expected):
-                raise self.source.error(
-                    (f"{kind}s", number), f"must build a {expected.__name__}, not a {type(each).__name__}"
-                )
-        return built
-
-    def _base_rates(self) -> list[float]:
-        """Each stage's. This also tries out the stages' optimizers, which have to be built when they begin."""
-        rates, rate = [], float(self.optimizer.param_groups[0]["lr"])
+    def _base_lrs(self) -> list[float | None]:
+        """Find each stage's base learning rate. This also tries the stages' optimizers, which are built again later."""
+        lrs: list[float | None] = []
+        optimizer = self.optimizer
         has_sam = any(type(algorithm).__name__ == "SAM" for algorithm in self.algorithms)
         for index, stage in enumerate(self.curriculum.stages):
-            if stage.optimizer is not None:
-                if has_sam:
-                    raise self.source.error(
-                        ("stages", index, "optimizer"), "SAM works only with the run's first optimizer"
-                    )
-                rate = float(self.optimizer_of(index, self.model).param_groups[0]["lr"])
-            rates.append(rate if stage.lr is None else stage.lr)
-        return rates
+            if has_sam and stage.optimizer is not None:
+                raise self.source.error(("stages", index, "optimizer"), "SAM works only with the run's first optimizer")
+            optimizer = self.stage_optimizer(index, self.model) or optimizer
+            lrs.append(learning_rate_of(optimizer.param_groups[0]) if stage.lr is None else stage.lr)
+            if lrs[-1] is None and (stage.scheduler or self.curriculum.scheduler):
+                keys = ("stages", index, "scheduler") if stage.scheduler else ("scheduler",)
+                raise self.source.error(
+                    keys, "has no learning rate to scale, as the optimizer picks its own. Give an lr"
+                )
+        return lrs
+
+
+def is_built_empty(curriculum: Curriculum) -> bool:
+    """Whether some ranks build the model without its weights."""
+    model = curriculum.model
+    return model.arguments.get("init_device") in ("meta", "mixed") and not is_import_path(model.name)
+
+
+def _precision(source: Source, curriculum: Curriculum, model: ComposerModel) -> str | None:
+    """On a GPU Composer's default is amp_fp16, whose loss scaler takes no gradients of 16 bits."""
+    if is_import_path(curriculum.model.name):
+        return curriculum.precision
+    types = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
+    if "dtype" in curriculum.model.arguments:  # Files without this key keep whatever has worked for them.
+        if torch.float16 in types:
+            raise source.error(("model", "dtype"), "float16 is too narrow to train. Use bfloat16, or lora")
+        if torch.bfloat16 in types and curriculum.precision == "amp_fp16":
+            raise source.error(("precision",), "cannot train weights of bfloat16. Use amp_bf16")
+        types = {parameter.dtype for parameter in model.parameters()}
+    return curriculum.precision or ("amp_bf16" if torch.bfloat16 in types and torch.cuda.is_available() else None)
 
 
 def _parallelism(source: Source, curriculum: Curriculum) -> ParallelismConfig | None:
@@ -209,24 +255,15 @@ def _parallelism(source: Source, curriculum: Curriculum) -> ParallelismConfig | 
         raise source.error(("parallelism_config",), "takes fsdp or fsdp2, not both")
     if "fsdp" in given and not torch.cuda.is_available():
         warn("fsdp needs a GPU, and this machine has none. fsdp2 also runs on the CPU.")
+    is_empty = is_built_empty(curriculum)
+    if is_empty and "fsdp" in given:  # Only rank 0 may have weights. FSDP2 sends them without being told.
+        given = {**given, "fsdp": {**(given["fsdp"] or {}), "sync_module_states": True}}
     configs = {
-        name: build(source, ("parallelism_config", name), "parallelism", Part.of(name, **(arguments or {})))
+        name: build(source, ("parallelism_config", name), "parallelism", Component.of(name, **(arguments or {})))
         for name, arguments in given.items()
     }
+    if (cause := why_not_resumable(configs, None)) is not None:
+        raise source.error(("parallelism_config",), f"a restart cannot restore {cause}")
+    if is_empty and not configs.keys() & {"fsdp", "fsdp2"}:
+        raise source.error(("model", "init_device"), "needs FSDP: add parallelism_config: {fsdp2: {}}")
     return ParallelismConfig(**configs) if configs else None
-
-
-def _passed(stage: Stage, record: FitRecord, goes_on: bool, next_goes_on: bool) -> PlannedStage:
-    setup, done = record.accepted_setup or record.setup, record.elapsed
-    size, batches = record.setup["batch_size"]["global batch size"], record.epoch_length
-    shape = Shape(size, batches and batches * size, done.token // max(done.sample, 1))
-    loader = FinishedData(batches, next_goes_on)
-    return PlannedStage(stage, record, loader, shape, parse_span(setup["duration"]["duration"]), goes_on)
-
-
-def _why_unknown(planned: PlannedStage) -> str | None:
-    if planned.length is not None:
-        return None
-    return (
-        f"{planned.stage.name!r} lasts {planned.duration} of a stream, which has no length. Give that in ba, sp or tok"
-    )

@@ -14,13 +14,17 @@ from composer_ft.curriculum.plan import Plan
 
 
 class StageProgress(Callback):
+    """Draws the bar, and keeps the scores in checkpoints, so that a restart shows all stages again."""
+
     def __init__(self, plan: Plan, tracker: FitTracker) -> None:
         is_first_rank = dist.get_global_rank() == 0
-        self._plan, self._tracker, self._show_bar = plan, tracker, plan.curriculum.progress_bar and is_first_rank
+        self._plan = plan
+        self._tracker = tracker
+        self._show_bar = plan.curriculum.progress_bar and is_first_rank
         self._bar: Progress | None = None
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_first_rank)
         self._scores: dict[int, dict[str, str]] = {}
-        """Each stage's latest, by evaluation set. They are saved, so that a restart shows all stages again."""
+        """Each stage's latest, by evaluation set."""
         self._ends: list[int] = []
         self._shown = 0
 
@@ -31,6 +35,7 @@ class StageProgress(Callback):
         self._scores = {int(index): scores for index, scores in json.loads(state.get("scores", "{}")).items()}
 
     def fit_start(self, state: State, logger: Logger) -> None:
+        self.close(state, logger)  # After a rewind, the bar is still there.
         self.report()
         index = self._tracker.fit_count
         length = self._plan.stages[index].length
@@ -48,9 +53,7 @@ class StageProgress(Callback):
     def eval_end(self, state: State, logger: Logger) -> None:
         label = str(state.dataloader_label)
         values = {name: metric.compute() for name, metric in state.eval_metrics[label].items()}
-        scores = [
-            f"{label} {name} {float(each):.4f}" for name, each in values.items() if getattr(each, "ndim", None) == 0
-        ]
+        scores = (f"{label} {name} {float(v):.4f}" for name, v in values.items() if getattr(v, "ndim", None) == 0)
         self._scores.setdefault(self._tracker.fit_count, {})[label] = ", ".join(scores)
 
     def fit_end(self, state: State, logger: Logger) -> None:

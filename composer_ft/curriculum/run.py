@@ -1,109 +1,110 @@
 """Train a curriculum: one ``fit()`` for each stage."""
 
+import copy
+import json
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from composer.core import Callback, Evaluator, Event, State
+from composer.core import Algorithm, Callback, Evaluator, Event, State
 from composer.optim import ConstantScheduler
 from composer.utils import dist
+from torch.optim import Optimizer
 
-from composer_ft import ranks
 from composer_ft.callbacks import FitTracker, Preemption
-from composer_ft.changes import Setup
-from composer_ft.checkpoint.payload import LOAD_WHAT_MATCHES
-from composer_ft.clock import to_stamp
+from composer_ft.checkpoint.state.model_state import LOAD_WHAT_MATCHES
+from composer_ft.composer_adapter import ranks
+from composer_ft.composer_adapter.clock import to_stamp
 from composer_ft.curriculum import data, edits
+from composer_ft.curriculum.config.schema import Curriculum
+from composer_ft.curriculum.config.source import Source
+from composer_ft.curriculum.dry_run import dry_run
 from composer_ft.curriculum.early_stop import StageStopper
-from composer_ft.curriculum.export import export_as_asked
+from composer_ft.curriculum.export import export_finished_run
 from composer_ft.curriculum.lengths import Amount
 from composer_ft.curriculum.plan import Plan, PlannedStage
 from composer_ft.curriculum.progress import StageProgress
-from composer_ft.curriculum.rehearsal import rehearse
-from composer_ft.curriculum.schema import Curriculum
-from composer_ft.curriculum.source import Source
 from composer_ft.data.identity import length_of
 from composer_ft.errors import SetupChangedError
-from composer_ft.ledger import FitRecord
+from composer_ft.ledger.config_diff import BITWISE, Config
+from composer_ft.ledger.records import FitRecord
+from composer_ft.ledger.resume_plan import Rules
+from composer_ft.preemption.deadline import parse_limit
 from composer_ft.schedulers import over_fit, over_run
-from composer_ft.trainer import DIST_TIMEOUT, Trainer
+from composer_ft.trainer import Trainer
+
+# These keys of the file are arguments of the same name.
+_PREEMPTION_KEYS = {"time_limit", "spot_notices", "metadata_url", "notice"}
+_SAVE_KEYS = {"save_folder", "save_interval", "save_in_background", "save_on_exception", "allow_changes"}
+_RETENTION_KEYS = {"save_num_checkpoints_to_keep", "keep_every", "keep_best", "best_metric", "best_mode"}
+_GUARD_KEYS = {"hang_timeout", "max_attempts_without_progress", "allow_nonfinite"}
+_TRAINING_KEYS = {"run_name", "seed", "deterministic_mode", "compile_config"}
+_TRAINER_KEYS = {*_TRAINING_KEYS, *_SAVE_KEYS, *_RETENTION_KEYS, *_GUARD_KEYS}
 
 
 def run(source: Source, curriculum: Curriculum, callbacks: Sequence[Callback] = ()) -> None:
-    ranks.join(None, DIST_TIMEOUT)
+    """Train or resume the curriculum, with ``callbacks`` beside its own, and export it if the file says so."""
+    ranks.join(None, _dist_timeout(curriculum))
     ledger = edits.saved_ledger(curriculum)
-    plan = rehearse(Plan(source, curriculum, ledger))
+    plan = dry_run(Plan(source, curriculum, ledger, will_train=True))
     trainer = _CurriculumTrainer(plan, callbacks)
     try:
         trainer.train_stages(ledger.records)
     finally:
         trainer.close()
     if curriculum.export is not None and dist.get_global_rank() == 0:
-        export_as_asked(source, curriculum)
+        export_finished_run(source, curriculum, curriculum.export)
+
+
+def _dist_timeout(curriculum: Curriculum) -> float:
+    return parse_limit(curriculum.dist_timeout) or ranks.default_timeout(parse_limit(curriculum.hang_timeout))
 
 
 class _CurriculumTrainer(Trainer):
     # The run's length is the sum of the stages, so editing a future stage must not bend the curve of a running one.
-    _begun_fits_keep_their_horizon = True
+    _rules = Rules(can_allow=True, keep_horizons=True, in_order=edits.IN_ORDER)
 
     def __init__(self, plan: Plan, callbacks: Sequence[Callback]) -> None:
-        curriculum, tracker = plan.curriculum, FitTracker()
-        self._plan, self._progress = plan, StageProgress(plan, tracker)
-        self._stage_setup: Setup = {}
-        self._own_rates: list[Any] = []
+        tracker = FitTracker()
+        self._plan = plan
+        self._progress = StageProgress(plan, tracker)
+        self._stage_config: Config = {}
+        self._optimizer_lrs: list[Any] = []
+        stopper = StageStopper(plan.stop_rules, tracker)
         try:
-            preemption = Preemption(
-                time_limit=curriculum.time_limit,
-                spot_notices=curriculum.spot_notices,
-                metadata_url=curriculum.metadata_url,
-            )
+            preemption = Preemption(**plan.curriculum.model_dump(include=_PREEMPTION_KEYS))
             super().__init__(
                 model=plan.model,
                 optimizers=plan.optimizer,
                 algorithms=plan.algorithms,
-                callbacks=[
-                    tracker,
-                    StageStopper(plan.stop_rules, tracker),
-                    self._progress,
-                    preemption,
-                    *plan.callbacks,
-                    *callbacks,
-                ],
+                callbacks=[tracker, stopper, self._progress, preemption, *plan.callbacks, *callbacks],
                 loggers=plan.loggers,
-                run_name=curriculum.run_name,
-                seed=curriculum.seed,
-                save_folder=curriculum.save_folder,
-                save_interval=curriculum.save_interval,
-                save_num_checkpoints_to_keep=curriculum.save_num_checkpoints_to_keep,
-                save_in_background=curriculum.save_in_background,
-                keep_every=curriculum.keep_every,
-                keep_best=curriculum.keep_best,
-                best_metric=curriculum.best_metric,
-                best_mode=curriculum.best_mode,
-                save_on_exception=curriculum.save_on_exception,
+                precision=plan.precision,
+                parallelism_config=plan.parallelism,
+                dist_timeout=_dist_timeout(plan.curriculum),
                 autoresume=True,
                 keep_fit_ends=False,
-                allow_changes=curriculum.allow_changes,
-                precision=curriculum.precision,
-                parallelism_config=plan.parallelism,
-                deterministic_mode=curriculum.deterministic_mode,
                 progress_bar=False,
+                **plan.curriculum.model_dump(include=_TRAINER_KEYS),
             )
         except ValueError as error:
             blamed = [key for key in ("save_folder", "precision", "metadata_url") if key in str(error).lower()]
             raise plan.source.error(tuple(blamed[:1]), str(error)) from None
+        getattr(plan.model, "finish_building", lambda: None)()
 
     def train_stages(self, planned_for: Sequence[FitRecord]) -> None:
-        plan, keeper = self._plan, self._run.keeper
-        keeper.rules, keeper.ledger.has_budget = replace(keeper.rules, in_order=edits.IN_ORDER), False
-        if [each.finished for each in keeper.ledger.records] != [each.finished for each in planned_for]:
-            plan.follow(keeper.ledger)  # The newest checkpoint is damaged, or another process has saved since.
-        for name, dataset in plan.data.built.items() if plan.keeps_words else ():
-            self._run.data.hold_dataset(name, dataset)
-        for index, setup in enumerate(edits.setups(plan.curriculum)):
-            self._stage_setup = setup if plan.keeps_words else edits.model_setup(plan.curriculum)
-            if (digest := getattr(plan.model, "base_digest", None)) is not None:
-                self._stage_setup["model"]["frozen weights"] = digest
+        plan = self._plan
+        tracker = self._tracker
+        if [record.finished for record in tracker.ledger.records] != [record.finished for record in planned_for]:
+            plan.follow(tracker.ledger)  # The newest checkpoint is damaged, or another process has saved since.
+        tracked = plan.data.built if plan.ledger_describes_file else {}
+        for name, dataset in tracked.items():
+            self._runner.fit_state.data.hold_dataset(name, dataset)
+        # Only rank 0 need have had the frozen weights.
+        digest = self._session.coordinator.broadcast("Starting", lambda: getattr(plan.model, "base_digest", None))
+        for index, config in enumerate(edits.describe_stages(plan.curriculum)):
+            self._stage_config = config if plan.ledger_describes_file else edits.describe_model(plan.curriculum)
+            if digest is not None:
+                self._stage_config["model"]["frozen weights"] = digest
             try:
                 self._fit_stage(index, plan.stages[index])
             except SetupChangedError as error:
@@ -114,75 +115,80 @@ class _CurriculumTrainer(Trainer):
                 self._progress.report()
 
     def _fit_stage(self, index: int, planned: PlannedStage) -> None:
-        plan, state, stage, keeper = self._plan, self.state, planned.stage, self._run.keeper
-        now = to_stamp(state.timestamp)
+        plan = self._plan
+        stage = planned.stage
+        tracker = self._tracker
+        now = to_stamp(self.state.timestamp)
         if not planned.is_passed and planned.start != Amount.of(now):  # A stage has stopped early.
             plan.lay_out(index, Amount.of(now), now.batch_in_epoch)
-        keeper.ledger.total_duration = planned.record.horizon if planned.is_passed and planned.record else plan.horizon
-        self._begin_algorithms(planned)
-        optimizer = state.optimizers[0] if stage.optimizer is None else plan.optimizer_of(index, state.model)
-        if stage.optimizer is not None or index == 0:
-            self._own_rates = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
-        for group, own in zip(optimizer.param_groups, self._own_rates, strict=False):
-            group["lr"] = group["initial_lr"] = own if stage.lr is None else stage.lr
-        if plan.keeps_words:
-            self._run.data.next_name = "+".join(stage.data)
-        self.fit(
-            name=stage.name,
-            train_dataloader=planned.loader,
-            duration=str(planned.duration),
-            optimizers=optimizer,
-            **self._options(planned),
-        )
+        tracker.set_horizon(planned.record.horizon if planned.is_passed and planned.record else plan.horizon)
+        self._begin_algorithms(plan.take_algorithms(index))
+        optimizer = self._begin_optimizer(index, stage.lr)
+        if plan.ledger_describes_file:
+            self._runner.fit_state.data.name_next_fit("+".join(stage.data))
+        options = {"schedulers": self._scheduler(index, planned), **self._data_options(planned)}
+        duration = str(planned.duration)
+        self.fit(name=stage.name, train_dataloader=planned.loader, duration=duration, optimizers=optimizer, **options)
 
-    def _begin_algorithms(self, planned: PlannedStage) -> None:
-        """A finished stage's too, as they may have changed the model's layers."""
-        own, planned.algorithms = planned.algorithms, []  # So that EMA's copy of the model goes with its stage.
+    def _begin_algorithms(self, own: Sequence[Algorithm]) -> None:
+        """Give a stage's algorithms the events that they missed. A finished stage's too, as they may change layers."""
         self.state.algorithms = [*self._plan.algorithms, *own]
         for event in (Event.INIT, Event.BEFORE_LOAD, Event.AFTER_LOAD):
             for algorithm in own:
                 if algorithm.match(event, self.state):
                     algorithm.apply(event, self.state, self.logger)
 
-    def _options(self, planned: PlannedStage) -> dict[str, Any]:
-        plan, stage, loader = self._plan, planned.stage, planned.loader
-        scheduler = over_fit(ConstantScheduler())
+    def _begin_optimizer(self, index: int, stage_lr: float | None) -> Optimizer:
+        """Return the stage's optimizer, set to the stage's learning rate or else back to its own."""
+        new = self._plan.stage_optimizer(index, self.state.model)
+        optimizer = new or self.state.optimizers[0]
+        if new is not None or index == 0:
+            self._optimizer_lrs = [group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups]
+        for group, own_lr in zip(optimizer.param_groups, self._optimizer_lrs, strict=False):
+            lr = own_lr if stage_lr is None else stage_lr
+            if lr is not None or "lr" in group:
+                # Copies, as a tensor is filled in place.
+                group.update(lr=copy.deepcopy(lr), initial_lr=copy.deepcopy(lr))
+        return optimizer
+
+    def _scheduler(self, index: int, planned: PlannedStage) -> Any:
+        if not planned.is_passed and planned.scheduler is not None:
+            return over_fit(planned.scheduler)
+        if not planned.is_passed and self._plan.scheduler is not None:
+            return over_run(self._plan.scheduler)
+        return [] if self._plan.base_lrs[index] is None else over_fit(ConstantScheduler())
+
+    def _data_options(self, planned: PlannedStage) -> dict[str, Any]:
         if planned.is_passed:
-            return {"schedulers": scheduler}
-        if planned.scheduler is not None:
-            scheduler = over_fit(planned.scheduler)
-        elif plan.scheduler is not None:
-            scheduler = over_run(plan.scheduler)
-        data.prepare(loader)
-        microbatch = stage.device_train_microbatch_size or plan.curriculum.device_train_microbatch_size
+            return {}
+        data.sync_batch_size(planned.loader)
+        microbatch = planned.stage.device_train_microbatch_size or self._plan.curriculum.device_train_microbatch_size
         is_endless = planned.shape.epoch_samples is None and planned.duration.unit == "ep"
         return {
-            "schedulers": scheduler,
-            "device_train_microbatch_size": microbatch or loader.batch_size,
+            "device_train_microbatch_size": microbatch or planned.loader.batch_size,
             "train_subset_num_batches": data.ENDLESS if is_endless else None,
             "eval_dataloader": self._evaluators(planned, microbatch) or None,
         }
 
     def _evaluators(self, planned: PlannedStage, microbatch: Any) -> list[Evaluator]:
         curriculum = self._plan.curriculum
-        interval, often = (
-            planned.stage.eval_interval or curriculum.eval_interval,
-            curriculum.often_scored_in(planned.stage),
-        )
+        interval = curriculum.eval_interval_of(planned.stage)
+        within_stage = curriculum.interval_eval_datasets(planned.stage)
         return [
             Evaluator(
                 label=name,
                 dataloader=loader,
-                eval_interval=interval if interval and name in often else _at_the_end_only,
+                eval_interval=interval if interval and name in within_stage else _at_the_end_only,
                 subset_num_batches=curriculum.eval_subset_num_batches or (None if length_of(loader) else data.ENDLESS),
                 device_eval_microbatch_size=None if curriculum.device_eval_batch_size else microbatch,
             )
             for name, loader in self._plan.eval_loaders.items()
         ]
 
-    def _more_setup(self) -> Setup:
-        stock = super()._more_setup()
-        return {key: stock.get(key, {}) | self._stage_setup.get(key, {}) for key in stock | self._stage_setup}
+    def _more_setup(self) -> Config:
+        usual = super()._more_setup()
+        usual[BITWISE] = {"compile_config": json.dumps(self._plan.curriculum.compile_config, sort_keys=True)}
+        return {key: usual.get(key, {}) | self._stage_config.get(key, {}) for key in usual | self._stage_config}
 
 
 def _at_the_end_only(state: State, event: Event) -> bool:

@@ -1,8 +1,8 @@
-"""Boil data down to one number, which another processor's rounding barely moves."""
+"""Summarise data as one number, which another processor's rounding barely moves."""
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import PurePath
 from typing import Any
@@ -16,12 +16,8 @@ _MAX_VALUES = 50_000
 _MAX_DEPTH = 6
 
 
-def fingerprint(value: Any) -> float | None:
-    """A number in [-1, 1] from a spread of the numbers and texts in ``value``, or None if it has none."""
-    return fingerprint_of_rows([value])
-
-
-def fingerprint_of_rows(rows: Iterable[Any]) -> float | None:
+def fingerprint(*rows: Any) -> float | None:
+    """A number in [-1, 1] from a spread of the numbers and texts in ``rows``, or None if they have none."""
     found = (number for row in rows for number in _numbers_in(row, _MAX_DEPTH))
     numbers = [number for number in islice(found, _MAX_VALUES) if math.isfinite(number)]
     if not numbers:

@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from composer.utils import dist
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
 
-from composer_ft.changes import BITS, FINGERPRINT, Setup
 from composer_ft.data import libraries
-from composer_ft.data.fingerprint import Digested, fingerprint, fingerprint_of_rows, spread
-from composer_ft.data.finished import FinishedData
+from composer_ft.data.fingerprint import Digested, fingerprint, spread
 from composer_ft.data.loader import ResumableLoader
 from composer_ft.data.mixture import Mixture
-from composer_ft.first_sight import at_first_sight
+from composer_ft.ledger.config_diff import BITWISE, FINGERPRINT, Config
+from composer_ft.torch_utils.distributed import world_size
+from composer_ft.utils.caching import cache_by_identity
 
 _IN_MEMORY = (list, tuple, range, torch.Tensor, np.ndarray)
 
@@ -40,7 +39,7 @@ def global_batch_size(loader: Iterable[Any]) -> int | None:
     if isinstance(loader, ResumableLoader):
         return loader.global_batch_size
     size = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-    return int(size) * dist.get_world_size() if size else None
+    return int(size) * world_size() if size else None
 
 
 def is_same_for_any_ranks(loader: Iterable[Any]) -> bool:
@@ -49,36 +48,19 @@ def is_same_for_any_ranks(loader: Iterable[Any]) -> bool:
     return is_stream or isinstance(loader, ResumableLoader)
 
 
-def is_same_pass(previous: Iterable[Any], loader: Iterable[Any]) -> bool:
-    """Whether ``loader`` goes on where ``previous`` stopped: the same dataset object with the same batching."""
-    if isinstance(previous, FinishedData):
-        return previous.goes_on
-    if previous is loader:
-        return True
-    return (
-        hasattr(loader, "dataset")
-        and dataset_of(previous) is dataset_of(loader)
-        and batching(previous) == batching(loader)
-    )
-
-
-def batching(loader: Iterable[Any]) -> Setup:
-    """How a loader makes batches of its dataset."""
-    setup: Setup = {
-        "data": {"loader": type(loader).__name__},
-        "batch_size": {"global batch size": global_batch_size(loader)},
-    }
+def batching(loader: Iterable[Any]) -> Config:
+    """The configuration by which a loader makes batches of its dataset."""
+    data: dict[str, Any] = {"loader": type(loader).__name__}
+    config: Config = {"data": data, "batch_size": {"global batch size": global_batch_size(loader)}}
     if not isinstance(loader, DataLoader):
-        return setup
-    sampler, data = sampler_of(loader), setup["data"]
-    setup["batch_size"]["drop_last"] = loader.drop_last
+        return config
+    config["batch_size"]["drop_last"] = loader.drop_last
     if isinstance(loader.dataset, IterableDataset):
         # Workers take turns at a stream, so their number decides the order, unless the stream evens that out.
-        return (
-            setup
-            if libraries.is_mosaic_stream(loader.dataset)
-            else setup | {"workers": {"workers": loader.num_workers}}
-        )
+        if not libraries.is_mosaic_stream(loader.dataset):
+            config["workers"] = {"workers": loader.num_workers}
+        return config
+    sampler = sampler_of(loader)
     if not isinstance(loader, ResumableLoader):
         data["sampler"] = type(sampler).__name__
     if isinstance(sampler, DistributedSampler):
@@ -87,40 +69,42 @@ def batching(loader: Iterable[Any]) -> Setup:
         data["sampler length"] = length_of(sampler)
         data["replacement"] = bool(getattr(sampler, "replacement", False))
         data[f"sampler {FINGERPRINT}"] = _fingerprint_of_sampler(sampler)
-    return setup
+    return config
 
 
-def describe_data(loader: Iterable[Any], epoch_length: int | None) -> Setup:
-    dataset, setup = dataset_of(loader), batching(loader)
-    setup["data"] |= {
+def describe_data(loader: Iterable[Any], epoch_length: int | None) -> Config:
+    """The configuration of a loader and its dataset, which a resume compares with the saved one."""
+    dataset = dataset_of(loader)
+    config = batching(loader)
+    config["data"] |= {
         "dataset": type(dataset).__name__,
         "dataset length": length_of(dataset),
         "train_subset_num_batches": None if epoch_length == length_of(loader) else epoch_length,
     }
     if libraries.is_mosaic_stream(dataset):
-        del setup["data"]["dataset length"]  # It is one rank's share.
+        del config["data"]["dataset length"]  # It is one rank's share.
     for key, values in _describe_dataset(dataset).items():
-        setup[key] = {**setup.get(key, {}), **values}
-    if isinstance(loader, DataLoader) and not isinstance(loader, ResumableLoader) and "workers" not in setup:
-        setup[BITS] = {**setup.get(BITS, {}), "workers": loader.num_workers}
-    return setup
+        config[key] = {**config.get(key, {}), **values}
+    if isinstance(loader, DataLoader) and not isinstance(loader, ResumableLoader) and "workers" not in config:
+        config[BITWISE] = {**config.get(BITWISE, {}), "workers": loader.num_workers}
+    return config
 
 
-@at_first_sight
-def _describe_dataset(dataset: Any) -> Setup:
+@cache_by_identity
+def _describe_dataset(dataset: Any) -> Config:
     if isinstance(dataset, Digested):
         return {"data": {FINGERPRINT: dataset.digest}}
     if isinstance(dataset, Mixture):
         parts = {f"{name} {FINGERPRINT}": fingerprint_of(source) for name, source in dataset._sources.items()}
-        return {"data": dataset._recipe() | parts}
-    return libraries.describe_dataset(dataset) or {"data": {FINGERPRINT: fingerprint_of_rows(_contents(dataset))}}
+        return {"data": dataset._stream_config() | parts}
+    return libraries.describe_dataset(dataset) or {"data": {FINGERPRINT: fingerprint(*_contents(dataset))}}
 
 
 def fingerprint_of(dataset: Any) -> Any:
     return _describe_dataset(dataset)["data"].get(FINGERPRINT)
 
 
-@at_first_sight
+@cache_by_identity
 def _fingerprint_of_sampler(sampler: Any) -> float | None:
     parts = [sampler, *(getattr(sampler, name, None) for name in ("indices", "weights"))]
     return fingerprint([part for part in parts if isinstance(part, _IN_MEMORY)])

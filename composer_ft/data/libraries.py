@@ -9,22 +9,14 @@ from typing import Any
 import xxhash
 from torch.utils.data import DistributedSampler, SequentialSampler
 
-from composer_ft.changes import BITS, FINGERPRINT, Setup
-from composer_ft.data.fingerprint import fingerprint_of_rows, spread_indices
-from composer_ft.data.held import parts_of
+from composer_ft.data.fingerprint import fingerprint, spread_indices
+from composer_ft.data.implicit_state import visit_parts
+from composer_ft.ledger.config_diff import BITWISE, FINGERPRINT, Config
 
 _ROWS = 256
 _TESTED_DATASETS_VERSIONS = ("4.8.5",)
 _STEPS_OF_A_ROW_MAP = ("MappedExamplesIterable", "FormattedExamplesIterable", "RebatchedArrowExamplesIterable")
-_STREAMING_SETTINGS = (
-    "shuffle",
-    "shuffle_seed",
-    "shuffle_algo",
-    "sampling_method",
-    "batching_method",
-    "partition_algo",
-    "epoch_size",
-)
+_MOSAIC_SETTINGS = ("shuffle", "shuffle_seed", "shuffle_algo", "sampling_method", "batching_method", "partition_algo")
 
 
 def _is_a(value: Any, library: str, name: str) -> bool:
@@ -50,10 +42,9 @@ def has_lossy_state(loader: Any) -> bool:
     if not is_torchdata_loader(loader):
         return False
     sampler = loader.sampler if loader.batch_size or loader.batch_sampler is None else loader.batch_sampler
-    is_its_own = _is_a(sampler, "torchdata.stateful_dataloader.sampler", "RandomSampler")
-    return not (
-        is_its_own or hasattr(sampler, "state_dict") or type(sampler) in (SequentialSampler, DistributedSampler)
-    )
+    is_torchdatas = _is_a(sampler, "torchdata.stateful_dataloader.sampler", "RandomSampler")
+    has_fixed_order = type(sampler) in (SequentialSampler, DistributedSampler)
+    return not (is_torchdatas or has_fixed_order or hasattr(sampler, "state_dict"))
 
 
 def starts_each_epoch_afresh(loader: Any) -> bool:
@@ -64,28 +55,35 @@ def starts_each_epoch_afresh(loader: Any) -> bool:
 
 
 def prepare_for_state(loader: Any, state: Any) -> None:
-    """Mend what LitData's ``load_state_dict`` leaves from before."""
+    """Clear what LitData's ``load_state_dict`` leaves from before."""
     if _is_a(loader, "litdata", "StreamingDataLoader"):
-        # Still set if a resumed epoch was not read to its end. It would then go on with that epoch's indices.
+        # Still set if a resumed epoch was not read to its end. It would then continue with that epoch's indices.
         loader.restore = False
         # Only workers learn the epoch from a loaded state, so the next state would name the wrong one.
         loader.dataset.reset_state_dict()
         loader.dataset.set_epoch(state["current_epoch"])
 
 
+class ChecksItsStream:
+    """Marks the holder of a Hugging Face stream that uses the stream's state only if that is complete."""
+
+
 def holds_a_lossy_stream(loader: Any) -> bool:
-    """Whether ``loader`` holds a Hugging Face stream whose ``state_dict`` is not known to be whole.
+    """Whether ``loader`` holds a Hugging Face stream whose ``state_dict`` is not known to be complete.
 
     That state leaves out a shuffle buffer, and loses rows behind a filter or a batched map. Other versions have
     lost rows behind any map, or at the second resume. So only what the tests show to be exact is trusted.
     """
-    return any(is_hugging_face_stream(part) and not _has_whole_state(part) for _, part in parts_of(loader))
+    visits = visit_parts(loader)
+    parts = (visit.value for visit in visits if not (visit.parent and isinstance(visit.parent.value, ChecksItsStream)))
+    return any(is_hugging_face_stream(part) and not _has_complete_state(part) for part in parts)
 
 
-def _has_whole_state(stream: Any) -> bool:
+def _has_complete_state(stream: Any) -> bool:
     if sys.modules["datasets"].__version__ not in _TESTED_DATASETS_VERSIONS:
         return False
-    step, split = stream._ex_iterable, stream._distributed
+    step = stream._ex_iterable
+    split = stream._distributed
     if split is not None and step.num_shards % split.world_size:
         return False  # The ranks then take turns at the rows.
     while type(step).__name__ in _STEPS_OF_A_ROW_MAP:
@@ -97,21 +95,19 @@ def _has_whole_state(stream: Any) -> bool:
     return type(step).__name__ in ("ExamplesIterable", "ArrowExamplesIterable")
 
 
-def describe_dataset(dataset: Any) -> Setup | None:
+def describe_dataset(dataset: Any) -> Config | None:
     """What a library can tell of a dataset's identity, or None for a dataset of no known library."""
     if _is_a(dataset, "datasets", "Dataset"):
         rows = dataset.with_format("arrow")[spread_indices(len(dataset), _ROWS)].to_pylist() if len(dataset) else []
         # The library's fingerprint also changes when the same files are copied to a new machine, so it only warns.
-        return {"data": {FINGERPRINT: fingerprint_of_rows(rows)}, BITS: {"datasets fingerprint": dataset._fingerprint}}
+        return {"data": {FINGERPRINT: fingerprint(*rows)}, BITWISE: {"datasets fingerprint": dataset._fingerprint}}
     if is_hugging_face_stream(dataset):
         return {"data": {"shards": dataset.num_shards}}
     if is_mosaic_stream(dataset):
         shards = [(shard.samples, [(raw.bytes, raw.hashes) for raw, _ in shard.file_pairs]) for shard in dataset.shards]
-        settings = {name: getattr(dataset, name) for name in _STREAMING_SETTINGS}
-        drawn = [int(stream.choose) for stream in dataset.streams]
-        return {
-            "data": {"shards": _digest(shards), **settings, "epoch_size": int(dataset.epoch_size), "streams": drawn}
-        }
+        settings = {name: getattr(dataset, name) for name in _MOSAIC_SETTINGS}
+        sizes = {"epoch_size": int(dataset.epoch_size), "streams": [int(stream.choose) for stream in dataset.streams]}
+        return {"data": {"shards": _digest(shards), **settings, **sizes}}
     if _is_a(dataset, "litdata", "StreamingDataset"):
         described = {"shuffle": dataset.shuffle, "shuffle_seed": dataset.seed}
         if (index := Path(dataset.input_dir.path or "", "index.json")).is_file():

@@ -15,6 +15,8 @@ _FINEST_SHARE = 10**9
 
 
 class SourceUse(NamedTuple):
+    """How many samples a source has given, and how many passes over it that is."""
+
     samples: int
     passes: float
 
@@ -22,19 +24,20 @@ class SourceUse(NamedTuple):
 class Mixture(Dataset[Any]):
     """Draws from named map-style datasets in exact proportions. Give it to a ``ResumableLoader``.
 
-    A source that runs out is shuffled anew and goes on, whatever the mixture's epoch.
-
-    Example:
-        >>> mixture = Mixture({"prose": prose, "code": code}, weights={"prose": 70, "code": 30})
-        >>> trainer.fit(train_dataloader=ResumableLoader(mixture, global_batch_size=256), duration="4000ba")
+    The sources are interleaved evenly: with weights of 70 and 30, any 10 samples in a row hold 7 and 3. A source that
+    runs out is shuffled again and continues, whatever the mixture's epoch.
 
     Args:
         sources: The datasets, by name.
         weights: Each source's share of the samples, in any scale.
-        final_weights: Shares to move to, in a line over the first ``length`` samples.
+        final_weights: Shares to move to, linearly over the first ``length`` samples. It requires ``length``.
         length: The samples in an epoch. By default the sum of the sources' lengths.
         shuffle: Whether to shuffle each pass over a source, by the loader's seed.
-        continue_sources: Whether a source goes on where an earlier fit's mixture left it.
+        continue_sources: Whether a source continues where an earlier fit's mixture left it.
+
+    Example:
+        >>> mixture = Mixture({"prose": prose, "code": code}, weights={"prose": 70, "code": 30})
+        >>> trainer.fit(train_dataloader=ResumableLoader(mixture, global_batch_size=256), duration="4000ba")
     """
 
     def __init__(
@@ -64,7 +67,8 @@ class Mixture(Dataset[Any]):
         self._first = _shares("weights", weights, self._names)
         self._last = self._first if final_weights is None else _shares("final_weights", final_weights, self._names)
         self._blend = Blend(self._first, self._last, self._length)
-        self._shuffle, self._continues = shuffle, continue_sources
+        self._shuffle = shuffle
+        self._continues = continue_sources
         self._earlier: Sequence[int] = [0] * len(self._names)
         """The samples that each source had given before this mixture's first."""
         self._drawn = 0
@@ -80,20 +84,30 @@ class Mixture(Dataset[Any]):
         return source[source_index]
 
     def report(self) -> dict[str, SourceUse]:
-        """The samples that each source has given so far, earlier fits included, and how many passes that is."""
+        """The samples that each source has given so far, earlier fits included, and how many passes that is.
+
+        Example:
+            >>> samples, passes = mixture.report()["code"]
+        """
         rows = zip(self._names, self._earlier, self._blend.counts(self._drawn), self._lengths, strict=True)
         return {name: SourceUse(earlier + drawn, (earlier + drawn) / size) for name, earlier, drawn, size in rows}
+
+    def _set_progress(self, earlier: Sequence[int], drawn: int) -> None:
+        self._earlier = earlier
+        self._drawn = drawn
 
     def _pick(self, position: int, seed: int, earlier: Sequence[int]) -> tuple[Any, int, int]:
         """The dataset and index of the sample at ``position``, and a key for its randomness."""
         source, draw = self._blend.locate(position)
-        name, size, draw = self._names[source], self._lengths[source], earlier[source] + draw
+        name = self._names[source]
+        size = self._lengths[source]
+        draw += earlier[source]
         passes, index = divmod(draw, size)
         if self._shuffle:
             index = permuted(index, size, derive("source order", seed, name, passes))
         return self._sources[name], index, derive("source sample", seed, name, draw)
 
-    def _recipe(self) -> dict[str, Any]:
+    def _stream_config(self) -> dict[str, Any]:
         """What decides the stream, besides the seed and the sources' contents."""
         return {
             "sources": dict(zip(self._names, self._lengths, strict=True)),

@@ -13,7 +13,7 @@ import xxhash
 _MASK = 2**64 - 1
 _ROUNDS = 4
 _SMALLEST_SIDE = 8
-"""On fewer values a round mixes too little."""
+"""The fewest rows or columns of the Feistel network. With fewer, a round mixes too little."""
 _RAMP_STEPS = 1024
 
 
@@ -52,17 +52,17 @@ class Blend:
 
     def __init__(self, first: Sequence[Fraction], last: Sequence[Fraction], ramp: int) -> None:
         # The positions are cut into stretches of constant ratios. The last one never ends.
-        self._starts, self._before = [0], [[0] * len(first)]
+        self._starts = [0]
+        self._before = [[0] * len(first)]
         self._ratios: list[list[int]] = []
         steps = min(ramp, _RAMP_STEPS) if list(first) != list(last) else 0
         for step in range(1, steps + 1):
-            end, before = ramp * step // steps, self._before[-1]
-            due = [
-                end * (one + (other - one) * Fraction(end, 2 * ramp)) for one, other in zip(first, last, strict=True)
-            ]
-            counts = _apportion(
-                end - self._starts[-1], [max(a - b, Fraction(0)) for a, b in zip(due, before, strict=True)]
-            )
+            end = ramp * step // steps
+            before = self._before[-1]
+            progress = Fraction(end, 2 * ramp)  # The mean over the positions so far.
+            due = [end * (one + (other - one) * progress) for one, other in zip(first, last, strict=True)]
+            behind = [max(wanted - given, Fraction(0)) for wanted, given in zip(due, before, strict=True)]
+            counts = _apportion(end - self._starts[-1], behind)
             self._ratios.append(counts)
             self._starts.append(end)
             self._before.append([a + b for a, b in zip(before, counts, strict=True)])
@@ -72,13 +72,16 @@ class Blend:
     def counts(self, position: int) -> list[int]:
         """How many of the positions before this one fall to each source."""
         stretch = bisect.bisect_right(self._starts, position) - 1
-        left, ratios = position - self._starts[stretch], self._ratios[stretch]
-        rest, counts = sum(ratios), []
+        left = position - self._starts[stretch]
+        ratios = self._ratios[stretch]
+        rest = sum(ratios)
+        counts = []
         for before, ratio in zip(self._before[stretch], ratios, strict=True):
             # Each source takes its rounded share of what the sources before it have left.
             taken = (2 * left * ratio + rest) // (2 * rest) if ratio else 0
             counts.append(before + taken)
-            left, rest = left - taken, rest - ratio
+            left -= taken
+            rest -= ratio
         return counts
 
     def locate(self, position: int) -> tuple[int, int]:

@@ -24,11 +24,11 @@ def remove_stale_segments() -> None:
     """Unlike the library's own clean-up, this leaves alone what any process has open, in whatever container."""
     if not hasattr(fcntl, "F_SETLEASE") or os.environ.get("LOCAL_RANK", "0") != "0":
         return
-    for reservation in _FOLDER.glob("[0-9]" * 6 + "_locals"):
-        for name in _SEGMENTS if _is_unused(reservation) else ():
-            if _is_unused(segment := reservation.with_name(reservation.name.replace("locals", name))):
-                with contextlib.suppress(OSError):
-                    segment.unlink()
+    for reservation in filter(_is_unused, _FOLDER.glob("[0-9]" * 6 + "_locals")):
+        segments = (reservation.with_name(reservation.name.replace("locals", name)) for name in _SEGMENTS)
+        for segment in filter(_is_unused, segments):
+            with contextlib.suppress(OSError):
+                segment.unlink()
 
 
 def _is_unused(path: Path) -> bool:

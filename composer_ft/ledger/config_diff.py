@@ -1,20 +1,28 @@
-"""Compare a fit's set-up with the saved one, and word the difference."""
+"""Compare a fit's configuration with the saved one, and format the differences."""
 
-import difflib
 import json
 import math
+import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-Setup = dict[str, dict[str, Any]]
+from composer_ft.utils.parsing import did_you_mean
+
+Config = dict[str, dict[str, Any]]
 """JSON values by the key that ``allow_changes`` takes, then by the label that messages show."""
 
-BITS = "bits"
-"""The key of values that change the bits but not what is trained. These only warn."""
+BITWISE = "bits"
+"""The key of values that can make results differ bitwise, but leave what is trained alone. These only warn."""
 
 FINGERPRINT = "fingerprint"
-"""How the labels of fingerprints end."""
+"""The suffix of the labels of data fingerprints."""
+
+ATTRIBUTE = " (attribute)"
+"""The suffix of the labels of an optimizer's or a scheduler's attributes that are named after no argument."""
+
+OF_ALL_RANKS = " of all ranks"
+"""The suffix of a second label for a count. Under FSDP1, format 2 has one rank's part under the first."""
 
 ALLOWABLE = (
     "algorithms",
@@ -38,6 +46,8 @@ ALLOWABLE = (
 
 @dataclass(frozen=True)
 class Change:
+    """One value that differs between the saved configuration and the present one."""
+
     key: str
     label: str
     saved: Any
@@ -45,21 +55,22 @@ class Change:
 
 
 def allowed_keys(allow_changes: str | Iterable[str] | None) -> frozenset[str]:
+    """Check the ``allow_changes`` argument, and return its keys."""
     if isinstance(allow_changes, bool):
         raise TypeError(f"allow_changes takes a list of what may change, from: {', '.join(ALLOWABLE)}.")
     keys = frozenset([allow_changes] if isinstance(allow_changes, str) else allow_changes or ())
-    for key in sorted(keys - set(ALLOWABLE)):
-        hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(key, ALLOWABLE, n=1))
-        raise ValueError(f"allow_changes does not know {key!r}.{hint} It takes: {', '.join(ALLOWABLE)}.")
+    if unknown := sorted(keys - set(ALLOWABLE)):
+        hint = did_you_mean(unknown[0], ALLOWABLE)
+        raise ValueError(f"allow_changes does not know {unknown[0]!r}.{hint} It takes: {', '.join(ALLOWABLE)}.")
     return keys
 
 
 def same_fingerprint(saved: float, now: float) -> bool:
-    # Preprocessing rounds differently on another processor, and that is still the same data.
+    """Whether two fingerprints are of the same data. Preprocessing rounds differently on another processor."""
     return math.isclose(saved, now, rel_tol=0, abs_tol=1e-5)
 
 
-def compare(saved: Setup, now: Setup) -> list[Change]:
+def compare(saved: Config, now: Config) -> list[Change]:
     """List the values that differ. A label on one side only is no change: it was unknown on the other."""
     changes = []
     for key, values in now.items():
@@ -71,10 +82,28 @@ def compare(saved: Setup, now: Setup) -> list[Change]:
                 same = json.dumps(before) == json.dumps(value)
             if not same:
                 changes.append(Change(key, label, before, value))
-    return changes
+    # An argument can have two labels, "StepLR gamma" from older runs and "StepLR.gamma".
+    unique: dict[tuple[str, str], Change] = {}
+    for change in changes:
+        label = change.label.removesuffix(OF_ALL_RANKS).replace(" ", ".")
+        unique.setdefault((change.key, label), _by_its_cause(change, changes))
+    return list(unique.values())
+
+
+def _by_its_cause(change: Change, changes: Sequence[Change]) -> Change:
+    """File a changed attribute under ``lr`` or ``world_size``, if it may be computed from one that changed too."""
+    if not change.label.endswith(ATTRIBUTE):
+        return change
+    for other in changes:
+        is_copy = (str(other.saved), str(other.now)) == (str(change.saved).strip("[]"), str(change.now).strip("[]"))
+        is_lr = is_copy or re.search(r"(?<![a-z])lrs?(?![a-z])", change.label) is not None
+        if other.key == "world_size" or (other.key == "lr" and is_lr):
+            return replace(change, key=other.key)
+    return change
 
 
 def side_by_side(changes: Sequence[Change]) -> str:
+    """Format changes as a table, with the saved and the present value of each."""
     label_width = max(len(change.label) for change in changes)
     saved_width = max(len(str(change.saved)) for change in changes)
     return "\n".join(

@@ -1,14 +1,18 @@
-"""The record of a run's fits. It needs no torch, so tools can read it at once."""
+"""The ledger: a record of each of a run's fits. Every checkpoint's manifest holds one, or the end of one.
+
+The field names are the storage format. ``_decode`` compares annotations by identity, so they must not become strings.
+"""
 
 import json
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
-from composer_ft.changes import Setup
-from composer_ft.counters import Span, Stamp
 from composer_ft.errors import CheckpointError
+from composer_ft.ledger.config_diff import Config
+from composer_ft.ledger.time import Span, Stamp
 
-LEDGER_VERSION = 1
+LEDGER_VERSION = 2
+"""Only a ledger with archived records has it. Any other is written as version 1."""
 
 Groups = list[dict[str, Any]]
 """The settings of an optimizer's parameter groups, as JSON values."""
@@ -37,12 +41,13 @@ class FitRecord:
     stopped_early: bool = False
     checkpoint: int | None = None
     """The number of the checkpoint taken at the fit's end."""
-    setup: Setup = field(default_factory=dict)
-    """What the fit was last trained with."""
-    accepted_setup: Setup | None = None
+    setup: Config = field(default_factory=dict)
+    """The configuration that the fit was last trained with."""
+    accepted_setup: Config | None = None
     """What the script says instead, if an allowed change came after the fit had finished."""
     accepted_changes: list[dict[str, Any]] = field(default_factory=list)
     groups_at_start: Groups = field(default_factory=list)
+    """The optimizer's settings as the script gave them. ``groups`` has those at ``now``."""
     groups: Groups = field(default_factory=list)
     scheduler_steps: list[int] = field(default_factory=list)
 
@@ -53,8 +58,8 @@ class FitRecord:
     def on_run_clock(self, moment: Stamp) -> Stamp:
         return moment.moved(self.start, to=self.run_start)
 
-    def can_go_on(self, is_last: bool) -> bool:
-        """Whether a longer duration could still be trained."""
+    def can_resume(self, is_last: bool) -> bool:
+        """Whether the fit could train further: it is unfinished, or the last one and could be made longer."""
         return not self.finished or (is_last and not self.stopped_early)
 
     def title(self, index: int) -> str:
@@ -63,6 +68,8 @@ class FitRecord:
 
 @dataclass
 class Ledger:
+    """The fits of a run so far, in the order of the script's calls, and what holds for all of them."""
+
     records: list[FitRecord] = field(default_factory=list)
     total_duration: Span | None = None
     seed: int | None = None
@@ -73,16 +80,26 @@ class Ledger:
     """Methods such as ``eval`` that the script called on the untrained model."""
     has_budget: bool = True
     """Whether ``total_duration`` also cuts fits short. A curriculum's is only the horizon of ``over_run``."""
+    first_checkpoint: int = 0
+    """The number of the run's first checkpoint, or 0 if it is not known. Lower ones are an earlier run's."""
+    resumed_from: str | None = None
+    """What ``load_path`` led to, if the run began among earlier checkpoints and keeps them.
+
+    A path within the ``save_folder`` is relative to it.
+    """
+    archived: str | None = None
+    """In a checkpoint of a run with many fits: the file in ``fits/`` that leads to the records before these."""
 
     @property
     def budget(self) -> Span | None:
         return self.total_duration if self.has_budget else None
 
     def fit_ends(self) -> set[int]:
+        """The numbers of the checkpoints that were taken at the ends of fits."""
         return {record.checkpoint for record in self.records if record.checkpoint is not None}
 
     def to_json(self) -> str:
-        return json.dumps({"version": LEDGER_VERSION, **vars(self)}, default=_encode)
+        return json.dumps({"version": 1 if self.archived is None else LEDGER_VERSION, **vars(self)}, default=_encode)
 
     @classmethod
     def from_json(cls, text: str) -> "Ledger":

@@ -1,16 +1,18 @@
-"""What a call of ``fit()`` should do, as a pure function of the call and the ledger."""
+"""Decide whether a call of ``fit()`` starts, resumes or skips a fit, as a pure function of the call and the ledger."""
 
 import enum
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from composer_ft.changes import BITS, Change, Setup, compare, option_for, side_by_side
-from composer_ft.counters import Span, Stamp
 from composer_ft.errors import SetupChangedError
-from composer_ft.ledger import FitRecord, Groups, Ledger
+from composer_ft.ledger.config_diff import BITWISE, Change, Config, compare, option_for, side_by_side
+from composer_ft.ledger.records import FitRecord, Groups, Ledger
+from composer_ft.ledger.time import Span, Stamp
 
 
 class Action(enum.Enum):
+    """What a call of ``fit()`` does."""
+
     START = enum.auto()
     RESUME = enum.auto()
     SKIP = enum.auto()
@@ -20,7 +22,7 @@ class Action(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Call:
+class FitRequest:
     """A call of ``fit()``, after Composer has processed its arguments."""
 
     name: str | None
@@ -31,7 +33,7 @@ class Call:
     epoch_length: int | None
     batch_size: int | None
     """The global batch size, where the loader tells it."""
-    setup: Setup
+    setup: Config
     groups: Groups
     suits_any_world_size: bool = False
     """Whether the loader gives the same global batches on any number of ranks."""
@@ -39,6 +41,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Rules:
+    """Which changes a restart accepts, and how its errors are worded."""
+
     allowed: Collection[str] = ()
     """The keys of ``allow_changes``."""
     can_allow: bool = False
@@ -47,15 +51,17 @@ class Rules:
     """Whether the total may change freely, as a fit that has begun keeps its ``over_run`` horizon."""
     run: str = "this run"
     """How messages name the run."""
-    in_order: str = "Calls meet the saved fits in order: a restart must not insert, remove, reorder or skip a fit()."
+    in_order: str = "Calls match the saved fits in order: a restart must not insert, remove, reorder or skip a fit()."
 
-    def cure(self, keys: Collection[str]) -> str:
+    def how_to_allow(self, keys: Collection[str]) -> str:
         option = option_for({*self.allowed, *keys})
         return f"pass {option}" if self.can_allow else f"switch to composer_ft.Trainer and pass {option}"
 
 
 @dataclass(frozen=True)
-class Decision:
+class ResumePlan:
+    """The decision for one call of ``fit()``."""
+
     action: Action
     record: FitRecord
     """The record from here on."""
@@ -64,10 +70,17 @@ class Decision:
     changed: frozenset[str] = frozenset()
     """The keys in which the script differs from what the fit was trained with."""
     warnings: tuple[str, ...] = ()
+    allowed: tuple[Change, ...] = ()
+    """The changes that this attempt accepts. They are shown once their effect on the learning rate is known."""
+
+    def changes_in(self, *keys: str) -> list[Change]:
+        """The values under ``keys`` in which the accepted configuration differs from what the fit was trained with."""
+        accepted = self.record.accepted_setup or self.record.setup
+        return [change for change in compare(self.saved.setup, accepted) if change.key in keys]
 
 
-def decide(ledger: Ledger, index: int, call: Call, rules: Rules) -> Decision:
-    """Decide for the call that meets record ``index``.
+def plan_fit(ledger: Ledger, index: int, call: FitRequest, rules: Rules) -> ResumePlan:
+    """Decide what to do with the call that corresponds to record ``index``.
 
     Raises:
         SetupChangedError: The call would train something other than the record, and that is not allowed.
@@ -76,38 +89,35 @@ def decide(ledger: Ledger, index: int, call: Call, rules: Rules) -> Decision:
         return _begin(ledger, index, call)
 
     saved = ledger.records[index]
-    is_last = index == len(ledger.records) - 1
-    can_go_on = saved.can_go_on(is_last)
+    can_resume = saved.can_resume(is_last=index == len(ledger.records) - 1)
     differences = compare(saved.accepted_setup or saved.setup, call.setup)
-    bits = [change for change in differences if change.key in _only_bits(call)]
-    changes = [change for change in differences if change.key not in _only_bits(call)]
-    refuse_unless_allowed(saved, index, changes, can_go_on, rules)
+    bitwise = [change for change in differences if change.key in _bitwise_keys(call)]
+    changes = [change for change in differences if change.key not in _bitwise_keys(call)]
+    refuse_unless_allowed(saved, index, changes, can_resume, rules)
 
     changed = {change.key for change in compare(saved.setup, call.setup)}
     log = [{"batch": saved.now.batch, **vars(change)} for change in changes]
     noted = replace(saved, accepted_changes=saved.accepted_changes + log)
-    if can_go_on:
-        record, warnings = _go_on(ledger, noted, index, call, changed, rules)
+    if can_resume:
+        record, warnings = _resumed(ledger, noted, index, call, changed, rules)
         if not saved.finished or (not record.now.reached(record.stop_at) and not budget_spent(ledger, record)):
-            if bits:
+            if bitwise:
                 warnings.append(
-                    f"Resuming {saved.title(index)} with settings that can change the bits of the result:\n"
-                    + side_by_side(bits)
+                    f"Resuming {saved.title(index)} with settings that can make the result differ bitwise:\n"
+                    + side_by_side(bitwise)
                 )
-            if changes:
-                warnings.append(f"Resuming {saved.title(index)} with allowed changes:\n{side_by_side(changes)}")
             if record.horizon != saved.horizon:
                 changed.add("total_duration")
-            return Decision(Action.RESUME, record, saved, frozenset(changed), tuple(warnings))
+            return ResumePlan(Action.RESUME, record, saved, frozenset(changed), tuple(warnings), tuple(changes))
 
     if not changes:
-        return Decision(Action.SKIP, saved, saved, frozenset(changed))
+        return ResumePlan(Action.SKIP, saved, saved, frozenset(changed))
     warning = f"Finished {saved.title(index)} is not trained again for these allowed changes:\n{side_by_side(changes)}"
     record = replace(noted, name=call.name, accepted_setup=call.setup)
-    return Decision(Action.SKIP, record, saved, frozenset(changed), (warning,))
+    return ResumePlan(Action.SKIP, record, saved, frozenset(changed), (warning,))
 
 
-def settle_total(saved: Span | None, given: Span | None, rules: Rules) -> Span | None:
+def resolve_total(saved: Span | None, given: Span | None, rules: Rules) -> Span | None:
     """The run's budget after a restart: the saved one, unless another is given and allowed."""
     if given is None or given == saved:
         return saved
@@ -116,7 +126,7 @@ def settle_total(saved: Span | None, given: Span | None, rules: Rules) -> Span |
     raise SetupChangedError(
         f"Cannot resume {rules.run}: its total duration changed.\n"
         f"{side_by_side([Change('total_duration', 'total_duration', saved, given)])}\n"
-        f"Leave total_duration out to keep the saved value, or {rules.cure(['total_duration'])}."
+        f"Leave total_duration out to keep the saved value, or {rules.how_to_allow(['total_duration'])}."
     )
 
 
@@ -124,12 +134,15 @@ def budget_spent(ledger: Ledger, record: FitRecord) -> bool:
     return ledger.budget is not None and record.on_run_clock(record.now).reached(ledger.budget)
 
 
-def _only_bits(call: Call) -> set[str]:
-    return {BITS, "world_size"} if call.suits_any_world_size else {BITS}
+def _bitwise_keys(call: FitRequest) -> set[str]:
+    """The keys whose changes only warn."""
+    return {BITWISE, "world_size"} if call.suits_any_world_size else {BITWISE}
 
 
-def _begin(ledger: Ledger, index: int, call: Call) -> Decision:
-    start, end = call.clock, call.end
+def _begin(ledger: Ledger, index: int, call: FitRequest) -> ResumePlan:
+    """Plan a fit that has no record yet."""
+    start = call.clock
+    end = call.end
     past_the_end = call.epoch_length is not None and start.batch_in_epoch >= call.epoch_length
     if start.batch_in_epoch and (call.new_loader or past_the_end):
         start = start.at_next_epoch()
@@ -162,16 +175,15 @@ def _begin(ledger: Ledger, index: int, call: Call) -> Decision:
         reason = f"total_duration={ledger.total_duration} is used up"
     else:
         record, warnings = _within_budget(ledger, record, index, end)
-        return Decision(Action.START, record, record, warnings=tuple(warnings))
-    return Decision(
-        Action.NOTHING, record, record, warnings=(f"Nothing is trained in {record.title(index)}: {reason}.",)
-    )
+        return ResumePlan(Action.START, record, record, warnings=tuple(warnings))
+    warning = f"Nothing is trained in {record.title(index)}: {reason}."
+    return ResumePlan(Action.NOTHING, record, record, warnings=(warning,))
 
 
-def _go_on(
-    ledger: Ledger, saved: FitRecord, index: int, call: Call, changed: set[str], rules: Rules
+def _resumed(
+    ledger: Ledger, saved: FitRecord, index: int, call: FitRequest, changed: set[str], rules: Rules
 ) -> tuple[FitRecord, list[str]]:
-    """The record of a fit that trains on, under the script's present set-up."""
+    """The record of a fit that resumes under the script's present configuration, and any warnings."""
     now = saved.now
     if changed & {"data", "workers"}:
         now = now.at_epoch_start()
@@ -179,7 +191,7 @@ def _go_on(
         now = replace(now, batch_in_epoch=now.sample_in_epoch // call.batch_size if call.batch_size else 0)
         now = replace(now, sample_in_epoch=now.batch_in_epoch * (call.batch_size or 0))
 
-    keeps_horizon = rules.keep_horizons and not changed - _only_bits(call)
+    keeps_horizon = rules.keep_horizons and not changed - _bitwise_keys(call)
     record = replace(
         saved,
         name=call.name,
@@ -219,26 +231,28 @@ def _known_to_come_first(one: Span, other: Span, record: FitRecord) -> bool:
     return to_one is not None and to_other is not None and to_one < to_other
 
 
-def refuse_unless_allowed(saved: FitRecord, index: int, changes: list[Change], can_go_on: bool, rules: Rules) -> None:
+def refuse_unless_allowed(saved: FitRecord, index: int, changes: list[Change], can_resume: bool, rules: Rules) -> None:
+    """Raise a ``SetupChangedError`` that names the fix, unless the rules allow all of ``changes``."""
     keys = {change.key for change in changes}
-    if "duration" in keys and not can_go_on:
+    allow = rules.how_to_allow(keys)
+    if "duration" in keys and not can_resume:
         why = "was stopped early" if saved.stopped_early else "later fits build on it"
-        cure = f"Its length cannot change, as it is finished and {why}. Restore it; to train more, append a fit."
+        fix = f"Its length cannot change, as it is finished and {why}. Restore it; to train more, append a fit."
     elif keys <= set(rules.allowed):
         return
     elif saved.finished and "duration" not in keys:
-        cure = f"Restore the saved values, or {rules.cure(keys)} to pass this finished fit without training it again."
+        fix = f"Restore the saved values, or {allow} to pass this finished fit without training it again."
     else:
         where = "the data's first sample" if keys & {"data", "workers"} else f"sample {saved.elapsed.sample:,}"
-        cure = f"Restore the saved values, or {rules.cure(keys)} to go on from {where}."
+        fix = f"Restore the saved values, or {allow} to resume from {where}."
     if "world_size" in keys:
-        cure += (
+        fix += (
             "\nThis loader's batches depend on the number of ranks, so samples would be repeated or missed. "
             "Those of composer_ft.data.ResumableLoader and of a StreamingDataset do not."
         )
     elif keys & {"name", "data", "duration"}:
-        cure += f"\n{rules.in_order}"
+        fix += f"\n{rules.in_order}"
     raise SetupChangedError(
-        f"Cannot resume {saved.title(index)} of {rules.run} at batch {saved.now.batch:,}: its set-up changed.\n"
-        f"{side_by_side(changes)}\n{cure}"
+        f"Cannot resume {saved.title(index)} of {rules.run} at batch {saved.now.batch:,}: its configuration changed.\n"
+        f"{side_by_side(changes)}\n{fix}"
     )

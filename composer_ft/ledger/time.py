@@ -41,8 +41,8 @@ class Stamp:
 
     @classmethod
     def from_counters(cls, values: Mapping[str, Any]) -> "Stamp":
-        """From the ``state_dict()`` of a ``Timestamp``."""
-        return cls(**{name: each.total_seconds() if name.endswith("_wct") else each for name, each in values.items()})
+        """Build a stamp from the ``state_dict()`` of a ``Timestamp``."""
+        return cls(**{name: time.total_seconds() if name.endswith("_wct") else time for name, time in values.items()})
 
     def count(self, unit: str) -> int:
         return int(getattr(self, COUNTER_OF_UNIT[unit]))
@@ -54,6 +54,7 @@ class Stamp:
         return self.count(end.unit) >= end.value
 
     def since(self, start: "Stamp") -> "Stamp":
+        """The time that has elapsed since ``start``."""
         names = _TOTALS + (_IN_EPOCH if self.epoch == start.epoch else ())
         return replace(self, **{name: getattr(self, name) - getattr(start, name) for name in names})
 

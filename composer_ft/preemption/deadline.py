@@ -3,6 +3,7 @@
 import datetime
 import math
 import os
+import statistics
 import sys
 import time
 from collections import deque
@@ -11,37 +12,40 @@ from collections.abc import Callable
 import psutil
 
 from composer_ft.preemption.signals import in_notebook
-from composer_ft.spelling import seconds_in
+from composer_ft.utils.parsing import seconds_in
 
 _STEPS_REMEMBERED = 100
 _SLACK = 15.0
 """Seconds for the launcher's start and the process's exit, or a tenth of the time if that is less."""
 
 
-def parse_limit(limit: str | float | datetime.timedelta | None) -> float | None:
+def parse_limit(limit: str | float | datetime.timedelta | None, argument: str = "time_limit") -> float | None:
+    """Read a time that was given as ``argument``, as seconds."""
     if limit is None:
         return None
     seconds = limit.total_seconds() if isinstance(limit, datetime.timedelta) else limit
     seconds = seconds_in(seconds) if isinstance(seconds, str) else seconds  # type: ignore[assignment]
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
-        raise ValueError(f"time_limit takes seconds above 0, a timedelta, or a time such as '3h30m', not {limit!r}.")
+        raise ValueError(f"{argument} takes seconds above 0, a timedelta, or a time such as '3h30m', not {limit!r}.")
     return seconds
 
 
 def process_start() -> float:
-    """In seconds since the epoch. psutil counts from a boot time that it knows only to the second."""
+    """When this process began, in seconds since the epoch."""
+    # psutil counts from a boot time that it knows only to the second.
     boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else psutil.boot_time()
     return float(psutil.Process().create_time() - psutil.boot_time() + boot)
 
 
 class Deadline:
+    """Times the steps of a job that runs from ``start`` to ``end``, in seconds since the epoch."""
+
     def __init__(self, start: float, end: float, clock: Callable[[], float] = time.time) -> None:
         self._end = end - min(_SLACK, max(end - start, 0) / 10)
         self._clock = clock
         self._steps: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
         self._count = 0
         self._since: float | None = None
-        self.save_seconds = 0.0
 
     @classmethod
     def of_this_job(cls, limit: float | None) -> "Deadline":
@@ -51,6 +55,11 @@ class Deadline:
         ends = [int(slurm)] if slurm.isdigit() and int(slurm) else []
         return cls(start, min([*ends, start + (limit or math.inf)]))
 
+    @property
+    def usual_step(self) -> float:
+        """The seconds from one vote to the next, or 0 while only the first step has been timed."""
+        return statistics.median(self._steps) if self._count > 1 else 0.0
+
     def begin_step(self) -> None:
         self._since = self._since or self._clock()
 
@@ -58,8 +67,11 @@ class Deadline:
         """What comes until the next step is no part of it."""
         self._since = None
 
-    def is_near(self) -> bool:
-        """Called wherever the run could stop. Never true before the first step, so that each start gets somewhere."""
+    def has_passed(self) -> bool:
+        return self._clock() >= self._end
+
+    def is_near(self, save_seconds: float) -> bool:
+        """Whether to stop at this vote. Never before the first step, so that each attempt gets somewhere."""
         now = self._clock()
         if self._since is not None:
             self._count += 1
@@ -67,4 +79,4 @@ class Deadline:
                 self._steps.clear()  # The first step also compiles and warms up.
             self._steps.append(now - self._since)
             self._since = now
-        return bool(self._steps) and now + 2 * (max(self._steps) + self.save_seconds) >= self._end
+        return bool(self._steps) and now + 2 * (max(self._steps) + save_seconds) >= self._end

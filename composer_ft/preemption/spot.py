@@ -1,4 +1,4 @@
-"""Ask a cloud's metadata service whether this machine is about to be taken away. It needs no torch."""
+"""Ask a cloud's metadata service whether this machine is about to be taken away."""
 
 import contextlib
 import email.utils
@@ -11,22 +11,25 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
-from composer_ft.notices import say
+from composer_ft.utils.logging import log_info
 
 _LONGEST_REPLY = 1 << 20
-_FAILURES_BEFORE_A_REMARK = 3
+_FAILURES_TO_LOG = 3
 
 
 class Notice(NamedTuple):
+    """What a cloud has announced for this machine."""
+
     text: str
     must_stop: bool
-    """If not, the machine is only at risk: save, and go on."""
+    """If not, the machine is only at risk: save, and keep training."""
 
 
 class _Cloud:
     default_url: ClassVar[str] = "http://169.254.169.254"
     interval: ClassVar[float] = 1.0
     timeout: ClassVar[float] = 2.0
+    notice: ClassVar[float] = 30.0
 
     def __init__(self, url: str | None) -> None:
         self.url = url or self.default_url
@@ -50,6 +53,7 @@ class _Cloud:
 
 class _Aws(_Cloud):
     interval = 5.0
+    notice = 120.0
     _token: str | None = None
 
     def notices(self) -> Iterator[Notice]:
@@ -88,7 +92,8 @@ class _Azure(_Cloud):
     def notices(self) -> Iterator[Notice]:
         events = json.loads(self._get("scheduledevents?api-version=2020-07-01"))["Events"]
         for event in events:
-            kind, not_before = event["EventType"], event.get("NotBefore")
+            kind = event["EventType"]
+            not_before = event.get("NotBefore")
             if kind not in ("Preempt", "Terminate", "Redeploy", "Reboot"):
                 continue
             start = email.utils.parsedate_to_datetime(not_before).timestamp() if not_before else 0
@@ -119,10 +124,19 @@ class SpotWatch:
         if str(cloud).lower() not in CLOUDS:
             raise ValueError(f"spot_notices takes one of {', '.join(CLOUDS)}, not {cloud!r}.")
         self._cloud = CLOUDS[cloud.lower()](url)
+        self.notice = self._cloud.notice
+        """The seconds that the cloud gives."""
         self._closed: threading.Event | None = None
         self._seen: set[Notice] = set()
         self.stop_reason: str | None = None
-        self.wants_save = False
+        self._wants_save = False
+
+    def take_save_request(self) -> bool:
+        """Whether a new notice has put the machine at risk since the last call."""
+        if not self._wants_save:
+            return False
+        self._wants_save = False
+        return True
 
     def start(self) -> None:
         if self._closed is None:
@@ -142,8 +156,10 @@ class SpotWatch:
                 failures = 0
             except Exception as error:
                 failures += 1
-                if failures == _FAILURES_BEFORE_A_REMARK:
-                    say(f"Cannot read spot notices from {self._cloud.url}, and still trying: {error!r}", any_rank=True)
+                if failures == _FAILURES_TO_LOG:
+                    log_info(
+                        f"Cannot read spot notices from {self._cloud.url}, and still trying: {error!r}", any_rank=True
+                    )
             closed.wait(self._cloud.interval)
 
     def _note(self, notices: list[Notice]) -> None:
@@ -151,5 +167,5 @@ class SpotWatch:
         for notice in notices:
             if not notice.must_stop and notice not in self._seen:
                 self._seen.add(notice)
-                say(f"Saving because of {notice.text}.", any_rank=True)
-                self.wants_save = True
+                log_info(f"Saving because of {notice.text}.", any_rank=True)
+                self._wants_save = True

@@ -10,14 +10,16 @@ from typing import Any, BinaryIO, cast
 
 import xxhash
 
-from composer_ft.checkpoint import memory
-from composer_ft.checkpoint.manifest import Damaged, FileEntry
+from composer_ft.storage.manifest import Damaged, FileEntry
+from composer_ft.utils import host_memory
 
 _CHUNK = 4 << 20
 _BLOCK = 64 << 10
 
 
 class Keep(enum.Enum):
+    """Where the verified bytes wait until they are loaded."""
+
     NOTHING = enum.auto()
     IN_MEMORY = enum.auto()
     ON_DISK = enum.auto()
@@ -25,29 +27,28 @@ class Keep(enum.Enum):
 
 
 def verified(file: BinaryIO, entry: FileEntry, keep: Keep) -> BinaryIO | None:
-    """The content of ``file``, if it is to be kept and there is room.
-
-    Raises:
-        Damaged: It is not what ``entry`` says.
-    """
+    """Check ``file`` against ``entry``, or raise ``Damaged``. Return the content, if it is to be kept and has room."""
     if keep is Keep.IN_MEMORY:
-        block = memory.block(entry.size, for_children=True)
+        block = host_memory.block(entry.size, for_children=True)
         with memoryview(block) as whole:
             _check(file, entry, lambda at: whole[at : min(at + _CHUNK, entry.size)], lambda chunk: None)
-        return cast(BinaryIO, _Melting(block, entry.size))
-    spool = _Spool(keep is Keep.ON_DISK)
-    copy_verified(file, entry, spool.write)
-    return spool.rewound()
+        return cast(BinaryIO, _FreeingReader(block, entry.size))
+    if keep is Keep.ON_DISK:
+        return _copy_to_disk(file, entry)
+    copy_verified(file, entry, lambda chunk: None)
+    return None
 
 
 def copy_verified(file: BinaryIO, entry: FileEntry, write: Callable[[Any], Any]) -> None:
-    """``Damaged`` comes only once all has been written."""
+    """Pass the content of ``file`` to ``write``. If it does not match ``entry``, raise ``Damaged`` at the end."""
     scratch = memoryview(bytearray(min(_CHUNK, entry.size)))
     _check(file, entry, lambda at: scratch[: entry.size - at], write)
 
 
 def _check(file: Any, entry: FileEntry, room_at: Callable[[int], memoryview], use: Callable[[Any], None]) -> None:
-    checksum, size = xxhash.xxh3_128(), 0
+    """Read each chunk into the buffer ``room_at(offset)``, ``use`` it, and compare the size and checksum of all."""
+    checksum = xxhash.xxh3_128()
+    size = 0
     while size < entry.size and (count := file.readinto(room := room_at(size))):
         checksum.update(room[:count])
         use(room[:count])
@@ -60,36 +61,37 @@ def _check(file: Any, entry: FileEntry, room_at: Callable[[int], memoryview], us
         raise Damaged(f"{entry.path} does not match its checksum")
 
 
-class _Spool:
-    """A temporary file that gives up when the disk is full: the bytes can be fetched again."""
+def _copy_to_disk(file: BinaryIO, entry: FileEntry) -> BinaryIO | None:
+    """Verify ``file`` into a temporary file. A full disk costs only the copy, as the bytes can be fetched again."""
+    copy: Any = None
+    with contextlib.suppress(OSError):
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def __init__(self, is_wanted: bool) -> None:
-        self._file: Any = None
-        with contextlib.suppress(OSError):
-            self._file = tempfile.TemporaryFile() if is_wanted else None  # noqa: SIM115
-
-    def write(self, chunk: Any) -> None:
+    def write(chunk: Any) -> None:
+        nonlocal copy
         try:
-            if self._file is not None:
-                self._file.write(chunk)
-                self._file.flush()
+            if copy is not None:
+                copy.write(chunk)
+                copy.flush()
         except OSError:
-            file, self._file = self._file, None
             with contextlib.suppress(OSError):
-                file.close()
+                copy.close()
+            copy = None
 
-    def rewound(self) -> BinaryIO | None:
-        if self._file is not None:
-            self._file.seek(0)
-        return cast(BinaryIO | None, self._file)
+    copy_verified(file, entry, write)
+    if copy is not None:
+        copy.seek(0)
+    return copy
 
 
-class _Melting(io.RawIOBase):
-    """Frees what each large read has taken, so that the bytes and the tensors made from them never both exist."""
+class _FreeingReader(io.RawIOBase):
+    """A file in memory that frees what is read, so that the bytes and the tensors made from them never both exist."""
 
     def __init__(self, block: mmap.mmap, size: int) -> None:
-        self._block, self._size, self._at = block, size, 0
-        self._is_gone = bytearray(size // _BLOCK + 1)
+        self._block = block
+        self._size = size
+        self._at = 0
+        self._is_freed = bytearray(size // _BLOCK + 1)
 
     def readable(self) -> bool:
         return True
@@ -102,11 +104,13 @@ class _Melting(io.RawIOBase):
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        target, start = memoryview(buffer).cast("B"), self._at
+        target = memoryview(buffer).cast("B")
+        start = self._at
         end = self._at = max(start, min(start + len(target), self._size))
-        if end > start and any(self._is_gone[start // _BLOCK : (end - 1) // _BLOCK + 1]):
+        if end > start and any(self._is_freed[start // _BLOCK : (end - 1) // _BLOCK + 1]):
             raise RuntimeError("A part of the checkpoint was asked for twice, and is no longer in memory.")
-        first, last = -(-start // _BLOCK), end // _BLOCK
+        first = -(-start // _BLOCK)
+        last = end // _BLOCK
         with memoryview(self._block) as whole:
             for at in range(start, end, 8 * _CHUNK):
                 stop = min(at + 8 * _CHUNK, end)
@@ -114,7 +118,7 @@ class _Melting(io.RawIOBase):
                 if first < stop // _BLOCK:
                     self._block.madvise(mmap.MADV_DONTNEED, first * _BLOCK, (stop // _BLOCK - first) * _BLOCK)
         if first < last:
-            self._is_gone[first:last] = b"\1" * (last - first)
+            self._is_freed[first:last] = b"\1" * (last - first)
         return end - start
 
     def close(self) -> None:

@@ -1,8 +1,10 @@
 """What the package tells the person who reads the job's output."""
 
+import contextlib
 import logging
 import os
 import sys
+import time
 import warnings
 from collections.abc import Iterable
 
@@ -14,26 +16,38 @@ class _UntilLoggingIsConfigured(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers:
-            print(record.getMessage(), file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):  # A full disk or a closed pipe must not end the run.
+                print(timestamped(record.getMessage()), file=sys.stderr, flush=True)
 
 
-_log = logging.getLogger("composer_ft")
-_log.addHandler(_UntilLoggingIsConfigured())
-if _log.level == logging.NOTSET:
-    _log.setLevel(logging.INFO)
+log = logging.getLogger("composer_ft")
+log.addHandler(_UntilLoggingIsConfigured())
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)
 
 
-def say(message: str, any_rank: bool = False) -> None:
+def goes_to_a_person() -> bool:
+    """Whether the output is read as it comes, in a terminal or a notebook, and not from a file later."""
+    return "ipykernel" in type(sys.stderr).__module__ or bool(getattr(sys.stderr, "isatty", bool)())
+
+
+def timestamped(line: str) -> str:
+    """Put the time in UTC before a line that will be read later."""
+    return line if goes_to_a_person() else f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} {line}"
+
+
+def log_info(message: str, any_rank: bool = False) -> None:
     """Log a line once for the job. ``any_rank`` is for what rank 0 may not know."""
     if any_rank or os.environ.get("RANK", "0") == "0":
-        _log.info(message)
+        log.info(message)
 
 
 def warn(message: str) -> None:
+    """Give a ``ResumeWarning``."""
     warnings.warn(message, ResumeWarning, stacklevel=2)
 
 
-def some(names: Iterable[str], most: int = 5) -> str:
+def first_few(names: Iterable[str], most: int = 5) -> str:
     """List the first few names and count the rest."""
     listed = list(names)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""

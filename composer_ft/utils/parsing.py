@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from decimal import Decimal
 
-from composer_ft.notices import some
+from composer_ft.utils.logging import first_few
 
 _SECONDS_IN = {
     **dict.fromkeys(("d", "day", "days"), 86400),
@@ -41,13 +41,27 @@ def training_time(text: str) -> str | None:
     match = _TRAINING_TIME.fullmatch(text.strip().lower())
     if match is None:
         return None
-    amount, unit = Decimal(match[1].replace("_", "")) * _FACTORS[match[2] or ""], _UNIT_OF_WORD[match[3]]
+    amount = Decimal(match[1].replace("_", "")) * _FACTORS[match[2] or ""]
+    unit = _UNIT_OF_WORD[match[3]]
     return f"{amount.normalize():f}{unit}"
 
 
+def closest(name: object, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The choice that ``name`` is most likely a slip for, or None if none is as similar as ``cutoff``."""
+    known = list(choices)
+    matches = [choice for choice in known if choice.strip().lower() == str(name).strip().lower()]
+    matches = matches or difflib.get_close_matches(str(name), known, n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
+def did_you_mean(name: object, choices: Iterable[str]) -> str:
+    """A sentence to append to an error, with a space before it. It is empty if no choice is close to ``name``."""
+    match = closest(name, choices)
+    return "" if match is None else f" Did you mean {match!r}?"
+
+
 def unknown(what: str, name: object, choices: Iterable[str]) -> str:
+    """The error message for a ``name`` that is none of ``choices``."""
     known = sorted(choices)
-    near = [each for each in known if each.strip().lower() == str(name).strip().lower()]
-    near = near or difflib.get_close_matches(str(name), known, n=1)
-    hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {some(known, 40)}." if known else "There are none."
-    return f"unknown {what} {name!r}. {hint}"
+    listed = f" Choose from: {first_few(known, 40)}." if known else " There are none."
+    return f"unknown {what} {name!r}.{did_you_mean(name, known) or listed}"

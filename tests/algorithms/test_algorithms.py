@@ -34,8 +34,8 @@ def train(algorithms, *callbacks, folder=None, durations=("4ba", "4ba"), **optio
 def layers_with_gradients(state):
     return "".join(
         name.split(".")[-2]
-        for name, each in state.model.named_parameters()
-        if "weight" in name and each.grad is not None
+        for name, item in state.model.named_parameters()
+        if "weight" in name and item.grad is not None
     )
 
 
@@ -50,7 +50,7 @@ def test_layers_thaw_in_turn(clock, expected, duration):
         clock(Freeze({"*.4.*": "0ba", "*.1.*": "0.25dur", "*": "0.75dur"})), watch, durations=[duration] * 2
     )
     assert watch.seen == expected
-    assert all(each.requires_grad for each in trainer.state.model.parameters())
+    assert all(item.requires_grad for item in trainer.state.model.parameters())
 
 
 def test_a_parameter_thaws_only_once_no_freeze_wants_it():
@@ -68,10 +68,10 @@ def test_what_a_removed_freeze_had_frozen_trains_again(folder, now, layers):
     assert watch.seen == [layers] * 6
 
 
-def test_what_the_model_freezes_stays_frozen_and_what_we_freeze_keeps_its_bits():
+def test_what_the_model_freezes_stays_frozen_and_what_we_freeze_is_bitwise_unchanged():
     net = parts.model()
     net.module[1].requires_grad_(False)
-    before = {name: each.clone() for name, each in net.state_dict().items()}
+    before = {name: item.clone() for name, item in net.state_dict().items()}
     after = parts.weights(train(Freeze({"*.1.*": "1ba", "*.0.*": None}), net=net))
     assert [name for name in before if not torch.equal(before[name], after[name])] == [
         "module.4.weight",
@@ -104,8 +104,8 @@ def test_the_optimizer_starts_afresh(make, steps, optimizer):
 
 def test_skipped_batches_change_nothing_but_the_clock():
     def everything(state):
-        moments = [each["exp_avg"].clone() for each in state.optimizers[0].state.values()]
-        return [each.clone() for each in state.model.state_dict().values()], moments
+        moments = [item["exp_avg"].clone() for item in state.optimizers[0].state.values()]
+        return [item.clone() for item in state.model.state_dict().values()], moments
 
     watch, log, plain = Watch(everything), parts.Log(), parts.Log()
     algorithms = [GradientClipping("value", 0.1), SkipBatches("2ba", "5ba")]
@@ -145,7 +145,7 @@ def all_of_them():
 def test_they_resume_exactly_from_every_step(tmp_path):
     def script(folder, probe):
         trainer = train(all_of_them(), probe, folder=folder, save_interval="1ba")
-        return {type(each).__name__: {**each.state_dict(), "repr": None} for each in trainer.state.algorithms}
+        return {type(item).__name__: {**item.state_dict(), "repr": None} for item in trainer.state.algorithms}
 
     KillTest(script, tmp_path).check(*[Kill("batch_end", 2)] * 7)
 

@@ -15,9 +15,10 @@ from composer.loggers import FileLogger
 from composer.optim import LinearScheduler
 
 from composer_ft import ResumeWarning
-from composer_ft.checkpoint import attempts, flight
-from composer_ft.checkpoint.trace import Trace
+from composer_ft.attempts import recorder
+from composer_ft.attempts.trace import Trace
 from composer_ft.schedulers import over_run
+from composer_ft.storage import background
 from tests import parts
 from tests.curriculum.files import command
 from tests.parts import Log, Sends
@@ -28,12 +29,12 @@ NAME = '<script>alert("é")</script>\x1b[2J'
 
 @pytest.fixture(autouse=True)
 def a_record_at_each_step(monkeypatch):
-    monkeypatch.setattr(attempts, "_HEARTBEAT_ON_A_DISK", 0)
+    monkeypatch.setattr(recorder, "_HEARTBEAT_ON_A_DISK", 0)
 
 
 class Paced(Callback):
     def batch_start(self, state, logger):
-        flight.wait_for_all()
+        background.wait_for_all()
         time.sleep(0.02)
 
 
@@ -59,14 +60,14 @@ def status(folder):
 def test_status_tells_what_was_kept_lost_and_is_left(folder):
     interrupted(folder)
     found = status(folder)
-    assert [(each["status"], each["first_step"], each["steps"], each["kept"]) for each in found["starts"]] == [
+    assert [(row["status"], row["first_step"], row["steps"], row["kept"]) for row in found["starts"]] == [
         ("killed", 0, 7, 4),
         ("stopped", 4, 8, 8),
         ("killed", 12, 5, 2),
     ]
     assert [found[key] for key in ("state", "step", "steps_redone", "warnings")] == ["killed", 14, 6, []]
-    assert [(each["finished"], each["steps"], each["fraction"]) for each in found["fits"]] == [(1, 10, 1), (0, 4, 0.4)]
-    assert [each["step"] for each in found["checkpoints"] if each["is_fit_end"]] == [10]
+    assert [(row["finished"], row["steps"], row["fraction"]) for row in found["fits"]] == [(1, 10, 1), (0, 4, 0.4)]
+    assert [row["step"] for row in found["checkpoints"] if row["is_fit_end"]] == [10]
     seconds = found["seconds"]
     assert seconds["kept_steps"] > 14 * 0.02 and seconds["lost_steps"] > 6 * 0.02 and seconds["starting"] > 0
     assert sum(seconds.values()) == pytest.approx(2 * seconds["held"], rel=0.02)
@@ -91,21 +92,21 @@ def test_a_live_run_is_running_and_keeps_its_lock(folder):
 
     seen = []
     script(folder, Looks())
-    assert [(each["state"], each["step"], each["steps_redone"]) for each in seen[:2]] == [("running", 6, 0)] * 2
+    assert [(row["state"], row["step"], row["steps_redone"]) for row in seen[:2]] == [("running", 6, 0)] * 2
     assert seen[2] == [75]
 
 
 @pytest.mark.parametrize(
-    ("ender", "cure"),
+    ("ender", "fix"),
     [(lambda: Sends(signal.SIGKILL, "batch_end", 3), "Shorten save_interval"), (lambda: Log(2), "failed with: Crash")],
 )
-def test_restarts_that_get_nowhere_are_pointed_out(folder, ender, cure):
+def test_restarts_that_get_nowhere_are_pointed_out(folder, ender, fix):
     warnings = []
     for _ in range(3):
         exit_codes(1, lambda: script(folder, ender()))
         warnings.append(status(folder)["warnings"])
     assert (
-        warnings[:2] == [[], []] and "last 3 starts have made no progress" in warnings[2][0] and cure in warnings[2][0]
+        warnings[:2] == [[], []] and "last 3 attempts have made no progress" in warnings[2][0] and fix in warnings[2][0]
     )
 
 
@@ -124,7 +125,7 @@ def test_status_and_verify_read_a_bucket_without_torch(bucket):
         "assert not {'torch', 'numpy', 'boto3', 'pydantic'} & set(sys.modules)"
     )
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert "Finished at step 20" in output and "A restart goes on from checkpoint 6." in output
+    assert "Finished at step 20" in output and "A restart resumes from checkpoint 6." in output
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-2", "format-2-sharded", "curriculum-1"])
@@ -148,7 +149,8 @@ def test_records_that_are_torn_are_passed_over_and_no_run_is_an_error(folder):
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.texts = [], []
+        self.tags = []
+        self.texts = []
         self.feed(path.read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
@@ -158,7 +160,7 @@ class Page(HTMLParser):
         self.texts.append(text)
 
     def lines(self, kind):
-        return [each["points"].split() for tag, each in self.tags if each.get("class") == kind]
+        return [row["points"].split() for tag, row in self.tags if row.get("class") == kind]
 
 
 def test_the_report_draws_each_step_once_and_keeps_names_text(folder, tmp_path):
@@ -205,3 +207,17 @@ def test_a_second_copy_leaves_no_mark_on_the_figures_or_the_log(folder, tmp_path
     assert exit_codes(1, lambda: copy(StartsAnother())) == [0]
     assert (status(folder)["state"], len(status(folder)["starts"])) == ("finished", 1)
     assert "[undone]" not in log.read_text() and log.read_text().count("loss/train/total") >= 4
+
+
+def test_an_attempt_after_the_clock_was_set_back_still_comes_last(folder):
+    def script(*callbacks):
+        trainer = parts.trainer(folder, *callbacks)
+        trainer.fit(train_dataloader=parts.loader(), duration="6ba")
+        trainer.close()
+
+    exit_codes(1, lambda: script(parts.Sends(signal.SIGKILL, "batch_end", 3)))
+    for path in list(folder.glob("attempts/*")):
+        path.rename(path.with_name("2999" + path.name[4:]))
+    script()
+    found = json.loads(command("status", "--json", folder).output)
+    assert (found["state"], [attempt["first_step"] for attempt in found["starts"]]) == ("finished", [0, 2])

@@ -1,16 +1,19 @@
 import os
 import signal
+import subprocess
 import sys
 import warnings
 
 import pytest
+from composer.core import Time
 
 from composer_ft import CheckpointError, ResumeWarning
+from composer_ft.storage.store import Store
 from tests import parts
-from tests.checkpoint.test_store import flip_a_bit, script
 from tests.curriculum.files import command
 from tests.parts import Log, assert_same
 from tests.ranks import exit_codes, on_ranks
+from tests.storage.test_store import flip_a_bit, script
 
 
 def test_verify_names_each_damaged_checkpoint_and_the_one_that_a_restart_takes(folder):
@@ -23,7 +26,7 @@ def test_verify_names_each_damaged_checkpoint_and_the_one_that_a_restart_takes(f
         "checkpoint 2",
         "checkpoint 5",
     ]
-    assert result.exit_code == 1 and "A restart goes on from checkpoint 4." in result.output
+    assert result.exit_code == 1 and "A restart resumes from checkpoint 4." in result.output
 
 
 def test_verify_misses_the_end_of_a_fit_that_a_restart_loads(folder):
@@ -40,12 +43,24 @@ class KeepsAnObject(Log):
 def test_verify_loads_only_when_asked_and_runs_no_code_unless_trusted(folder):
     script(folder, KeepsAnObject(), trust_checkpoints=True)
     options = [[], ["--load"], ["--load", "--trust-checkpoints"]]
-    results = [command("verify", folder, *each) for each in options]
-    assert [each.exit_code for each in results] == [0, 1, 0] and "could run code" in results[1].output
+    results = [command("verify", folder, *flags) for flags in options]
+    assert [result.exit_code for result in results] == [0, 1, 0] and "could run code" in results[1].output
 
 
-def test_a_rewound_run_goes_on_from_there_and_the_old_one_stays_whole(folder, tmp_path):
-    expected, before = script(folder, Log(), fits=2), parts.files_in(folder)
+class KeepsATime(Log):
+    def state_dict(self):
+        return {"every": Time.from_timestring("3ba")}
+
+
+def test_verify_loads_composers_values_in_a_process_of_its_own(folder):
+    script(folder, KeepsATime())
+    result = subprocess.run([sys.executable, "-m", "composer_ft", "verify", folder, "--load"], capture_output=True)
+    assert result.returncode == 0, result.stdout
+
+
+def test_a_rewound_run_resumes_from_there_and_the_old_one_stays_whole(folder, tmp_path):
+    expected = script(folder, Log(), fits=2)
+    before = parts.files_in(folder)
     assert "stands at step 14, in fit 2" in command("rewind", folder, tmp_path / "new", "--checkpoint", 7).output
     assert [path.stem for path in sorted(tmp_path.glob("new/manifests/*"))] == ["000005", "000007"]
     assert_same(script(tmp_path / "new", log := Log(), fits=2, save_num_checkpoints_to_keep=1), expected)
@@ -96,3 +111,18 @@ def test_what_cannot_be_rewound_is_refused_and_nothing_is_lost(folder, tmp_path)
     assert parts.files_in(tmp_path) == before
     with pytest.warns(ResumeWarning, match="needs keep_fit_ends=False"):
         assert command("rewind", folder, tmp_path / "new", "--checkpoint", 9).exit_code == 0
+
+
+def test_verify_checks_a_newer_checkpoint_if_a_live_run_has_pruned_all_that_it_listed(folder, monkeypatch):
+    def train(*callbacks):
+        trainer = parts.trainer(folder, *callbacks, save_num_checkpoints_to_keep=1, keep_fit_ends=False)
+        trainer.fit(train_dataloader=parts.loader(), duration="6ba")
+
+    def after_the_run_has_moved_on(*arguments):
+        monkeypatch.undo()
+        train()
+        return Store.manifest(*arguments)
+
+    parts.crash(train, after=3)
+    monkeypatch.setattr(Store, "manifest", after_the_run_has_moved_on)
+    assert command("verify", folder).output.startswith("checkpoint 3 (step 6")

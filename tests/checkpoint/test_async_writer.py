@@ -1,4 +1,4 @@
-"""Saves that go on beside the training. The writing thread is held back, so that the steps always get ahead of it."""
+"""Saves that run beside the training. The writing thread is held back, so that the steps always get ahead of it."""
 
 import copy
 import datetime
@@ -19,10 +19,14 @@ from composer.core import Callback
 from composer.utils import dist
 
 from composer_ft import CheckpointError, Preempted, ResumeWarning
-from composer_ft.checkpoint import flight, safe_load
-from composer_ft.checkpoint.commit import Commit
+from composer_ft.attempts.record import read_attempts
+from composer_ft.checkpoint import safe_load
 from composer_ft.checkpoint.staging import Arena, Staged
 from composer_ft.data import ResumableLoader
+from composer_ft.storage import background
+from composer_ft.storage.commit import Commit
+from composer_ft.storage.local import LocalBackend
+from composer_ft.storage.store import Store
 from tests import parts
 from tests.parts import Log, assert_same
 from tests.ranks import exit_codes, on_ranks
@@ -33,7 +37,7 @@ class HoldsTheWriter(Callback):
 
     def __init__(self, monkeypatch, steps=2):
         self.go, self.steps, self.is_holding, self.steps_beside_it = threading.Event(), steps, False, 0
-        stage, value, wait = Staged.__init__, Staged.value, flight.Flight.wait
+        stage, value, wait = Staged.__init__, Staged.value, background.SaveFuture.wait
 
         def held(staged):
             self.go.wait()
@@ -41,13 +45,13 @@ class HoldsTheWriter(Callback):
 
         monkeypatch.setattr(Staged, "value", held)
         monkeypatch.setattr(Staged, "__init__", lambda *given: vars(self).update(is_holding=True) or stage(*given))
-        monkeypatch.setattr(flight.Flight, "wait", lambda *given: self.go.set() or wait(*given))
+        monkeypatch.setattr(background.SaveFuture, "wait", lambda *given: self.go.set() or wait(*given))
 
     def batch_end(self, state, logger):
         self.steps_beside_it += self.is_holding and not self.go.is_set()
         if self.steps_beside_it == self.steps and not self.go.is_set():
             self.go.set()
-            flight.wait_for_all()
+            background.wait_for_all()
 
 
 class Meddles(Callback):
@@ -239,7 +243,7 @@ def test_no_save_outlives_its_fit(folder, monkeypatch, ender, error, batches):
     assert [path.name for path in parts.payloads(folder)] == [f"ep0-ba{batch}-rank0.pt" for batch in batches]
 
 
-def test_a_keyboard_interrupt_calls_the_save_off(folder, monkeypatch):
+def test_a_keyboard_interrupt_cancels_the_save(folder, monkeypatch):
     class Interrupts(Callback):
         def batch_end(self, state, logger):
             if state.timestamp.batch == 4:
@@ -248,6 +252,14 @@ def test_a_keyboard_interrupt_calls_the_save_off(folder, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         train(folder, HoldsTheWriter(monkeypatch, steps=99), Interrupts())
     assert parts.files_in(folder) == {}
+
+
+def test_a_save_counts_from_its_commit_even_if_the_pruning_is_interrupted(folder, monkeypatch):
+    monkeypatch.setattr(Store, "prune", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        train(folder, save_in_background=False)
+    (attempt,) = read_attempts(LocalBackend(folder))
+    assert (attempt.saves, attempt.saved_batch) == (1, 3)
 
 
 def test_every_kind_of_tensor_is_copied_as_torch_would_save_it():
@@ -275,7 +287,7 @@ def test_every_kind_of_tensor_is_copied_as_torch_would_save_it():
 def test_saves_use_one_snapshot_of_memory_and_closing_frees_it(folder):
     class Measures(Callback):
         def batch_end(self, state, logger):
-            flight.wait_for_all()
+            background.wait_for_all()
             sizes.append(psutil.Process().memory_info().rss)
 
     def script():

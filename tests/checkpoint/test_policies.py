@@ -13,9 +13,10 @@ from composer.core import Callback
 from composer.utils import dist
 from torchmetrics import Metric, MetricCollection
 
-from composer_ft.checkpoint import flight, pace
-from composer_ft.checkpoint.pace import Pace, best_interval
+from composer_ft.checkpoint import save_timer
+from composer_ft.checkpoint.save_timer import SaveTimer, best_interval
 from composer_ft.data import ResumableLoader
+from composer_ft.storage import background
 from composer_ft.testing import Kill, KillTest
 from tests import parts
 from tests.parts import Sends
@@ -36,14 +37,14 @@ class Clock(Callback):
     now = 0.0
 
     def __init__(self, monkeypatch):
-        monkeypatch.setattr(pace.Pace.__init__, "__defaults__", (self,))
+        monkeypatch.setattr(save_timer.SaveTimer.__init__, "__defaults__", (self,))
 
     def __call__(self):
         return self.now
 
     def batch_end(self, state, logger):
         self.now += 60 * (1 + dist.get_global_rank())
-        flight.wait_for_all()
+        background.wait_for_all()
 
 
 @pytest.mark.parametrize(("interval", "ranks"), [("3 min", 1), (datetime.timedelta(minutes=3), 1), ("180sec", 2)])
@@ -69,7 +70,7 @@ def test_the_best_interval_wastes_the_least(cost, between_failures):
 
 def test_a_saves_cost_is_its_pause_and_the_slowing_of_the_steps_beside_it():
     now = [0.0]
-    timer = Pace(None, lambda: now[0])
+    timer = SaveTimer(None, lambda: now[0])
 
     def step(seconds):
         now[0] += seconds
@@ -91,10 +92,10 @@ def test_auto_learns_from_kills_but_not_from_stops_with_notice(folder, monkeypat
     for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL):
         exit_codes(1, lambda number=number: script(Sends(number, "batch_end", 2)))
     learnt = []
-    monkeypatch.setattr(Pace, "learn", lambda self, *values: learnt.extend(values))
+    monkeypatch.setattr(SaveTimer, "learn", lambda self, *values: learnt.extend(values))
     script()
-    seconds, failures, cost = learnt
-    assert failures == 2 and 0 < cost < seconds
+    seconds, failures, cost, stops = learnt
+    assert (failures, stops) == (2, 1) and 0 < cost < seconds
 
 
 def test_auto_saves_within_a_fit_and_changes_no_bit(tmp_path):

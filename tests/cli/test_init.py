@@ -1,4 +1,4 @@
-"""``tests/test_installs.py`` trains what ``init`` writes."""
+"""``tests/project/test_installs.py`` trains what ``init`` writes."""
 
 import re
 import shlex
@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from composer_ft.cli import common
-from composer_ft.curriculum import edits
-from composer_ft.curriculum.parts.toys import spirals
+from composer_ft.curriculum.components.toys import spirals
+from composer_ft.curriculum.config.check import load
 from tests.curriculum.files import command
 
 
@@ -21,11 +20,11 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["a.yaml", "new/folder/b.yml", "my ${first} 'run'.yaml", "2024.yaml", "-größe.yml"])
 def test_the_printed_commands_fit_the_file(name):
     printed = [shlex.split(line, comments=True) for line in command("init", "--", name).output.splitlines()[1:]]
-    assert [words[:2] for words in printed] == [["composer-ft", each] for each in ("run", "status", "drill")]
+    assert [words[:2] for words in printed] == [["composer-ft", verb] for verb in ("run", "status", "drill")]
     (file,), (folder,), (drilled,) = (words[2:] for words in printed)
     assert Path(file) == Path(drilled) == Path(name)
     assert not file.startswith("-")
-    assert edits.folder_of(common.read(Path(file), ())[1]) == folder
+    assert load(Path(file))[1].run_folder == folder
 
 
 def test_two_files_do_not_share_a_run():

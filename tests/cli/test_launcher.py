@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from composer_ft.cli.launcher import exit_code
+from composer_ft.cli.launcher import Launcher, exit_code
 from tests import parts
 from tests.cli.test_run import DIGITS, last_state, run
 from tests.ranks import on_ranks
@@ -46,6 +46,17 @@ def test_a_signal_goes_in_and_exit_75_comes_out(tmp_path):
     parts.assert_same(last_state(tmp_path / "run")["model"], last_state(tmp_path / "straight")["model"])
 
 
+def test_the_port_of_the_ranks_stays_reserved_for_them():
+    rank = """
+import os, socket, pytest
+address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+with pytest.raises(OSError, match="in use"):
+    socket.socket().bind(address)
+socket.create_server(address)
+"""
+    assert on_ranks(1, lambda: Launcher(1).run(["-c", rank])) == [0]
+
+
 @pytest.mark.parametrize("nproc", ["1", "2"])
 def test_a_signal_during_the_start_up_exits_75_also_as_pid_1(folder, nproc):
     has_namespaces = shutil.which("unshare") and not subprocess.run([*AS_PID_1, "true"], check=False).returncode
@@ -55,7 +66,7 @@ def test_a_signal_during_the_start_up_exits_75_also_as_pid_1(folder, nproc):
     wait_until(wrapper.children, "PID 1")
     (first,) = wrapper.children()
     wait_until(
-        lambda: any(is_importing_torch(each.pid) for each in (first.children() if nproc == "2" else [first])), "torch"
+        lambda: any(is_importing_torch(rank.pid) for rank in (first.children() if nproc == "2" else [first])), "torch"
     )
     first.terminate()
     assert (process.wait(), folder.exists()) == (75, False)

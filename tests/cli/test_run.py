@@ -8,7 +8,7 @@ import torch
 from click.testing import CliRunner
 
 from composer_ft.cli import main
-from composer_ft.testing.job import Job
+from composer_ft.testing.harness.job import Job
 from tests import parts
 from tests.soak import wait_until
 

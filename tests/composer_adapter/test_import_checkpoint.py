@@ -22,7 +22,7 @@ def test_a_run_of_one_fit_is_taken_over_and_composers_files_stay(folder):
     theirs = {path: path.read_bytes() for path in folder.glob("ep*.pt")}
     assert crash(one_fit, folder, after=1, seed=None).steps == [10]
     assert_same(one_fit(folder, Log(), save_num_checkpoints_to_keep=1), one_fit(None, Log()))
-    assert {path: path.read_bytes() for path in folder.glob("ep*.pt")} == theirs
+    assert {path: path.read_bytes() for path in folder.glob("ep*.pt") if not path.is_symlink()} == theirs
 
 
 def test_a_half_written_file_of_composers_does_not_block_the_takeover(folder):

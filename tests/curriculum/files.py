@@ -8,8 +8,8 @@ from click.testing import CliRunner
 from ruamel.yaml import YAML
 
 from composer_ft.cli import main
-from composer_ft.curriculum import check, source
-from composer_ft.curriculum import run as running
+from composer_ft.curriculum.config.check import load
+from composer_ft.curriculum.run import run
 from tests import parts
 
 YAMLS = Path(__file__).parents[2] / "yamls"
@@ -60,15 +60,14 @@ def stage(data, duration, **keys):
 
 def write(place, *stages, base=BASE, **keys):
     """A file in block style, so that each value has a line of its own."""
-    named = [{"name": f"s{number}", **each} for number, each in enumerate(stages)]
+    named = [{"name": f"s{number}", **given} for number, given in enumerate(stages)]
     values = {"save_folder": str(place / "run"), "cache_dir": str(place / "cache"), **base, **keys, "stages": named}
     YAML().dump(json.loads(json.dumps(values)), place / "a.yaml")
     return place / "a.yaml"
 
 
 def train(file, *callbacks, overrides=()):
-    read = source.read(Path(file), overrides)
-    running.run(read, check.validate(read), callbacks)
+    run(*load(Path(file), overrides), callbacks)
 
 
 def logged(file, *overrides, crash_at=None):

@@ -15,7 +15,7 @@ from composer.core import Callback
 from PIL import Image
 
 from composer_ft import SetupChangedError
-from composer_ft.curriculum import names
+from composer_ft.curriculum.config import names
 from composer_ft.testing import Kill, KillTest
 from tests import parts
 from tests.curriculum.files import BASE, as_script, command, line_of, logged, stage, train, write
@@ -29,7 +29,7 @@ def tiny(tmp_path_factory):
     """A GPT-2 of a few thousand parameters, with a token for each byte."""
     folder = tmp_path_factory.mktemp("tiny")
     alphabet = [*transformers.models.gpt2.tokenization_gpt2.bytes_to_unicode().values(), "<|endoftext|>"]
-    (folder / "vocab.json").write_text(json.dumps({each: number for number, each in enumerate(alphabet)}))
+    (folder / "vocab.json").write_text(json.dumps({token: number for number, token in enumerate(alphabet)}))
     (folder / "merges.txt").write_text("#version: 0.2\n")
     transformers.GPT2TokenizerFast(str(folder / "vocab.json"), str(folder / "merges.txt")).save_pretrained(folder)
     config = transformers.GPT2Config(len(alphabet), 32, 8, 1, 1, bos_token_id=256, eos_token_id=256)
@@ -121,7 +121,10 @@ def as_tokens(tokenizer, max_seq_len):
     return [{"input_ids": tokenizer(line)["input_ids"][: max_seq_len - 3]} for line in LINES]
 
 
-@pytest.mark.parametrize(("ranks", "workers", "trusts_the_library"), [(1, 0, True), (1, 1, False), (2, 1, True)])
+@pytest.mark.parametrize(
+    ("ranks", "workers", "trusts_the_library"),
+    [(1, 0, True), (1, 1, False), pytest.param(2, 1, True, marks=pytest.mark.slow)],
+)
 def test_streaming_sources_go_on_across_stages_and_kills(
     tmp_path, tiny, ranks, workers, trusts_the_library, monkeypatch
 ):
@@ -158,7 +161,7 @@ def test_lora_saves_only_its_adapters_resumes_and_exports_merged(tmp_path, tiny,
     adapters = safetensors.torch.load_file(tmp_path / "adapters.safetensors")
     assert [name.split(".")[-3] for name in sorted(adapters)] == ["lora_A", "lora_B"]
     command("export", file, tmp_path / "merged", f"save_folder={folder}")
-    base, merged = (transformers.AutoModelForCausalLM.from_pretrained(each) for each in (tiny, tmp_path / "merged"))
+    base, merged = (transformers.AutoModelForCausalLM.from_pretrained(path) for path in (tiny, tmp_path / "merged"))
     down, up = (adapters[name] for name in sorted(adapters))
     expected = base.transformer.h[0].attn.c_attn.weight + (up @ down).T * (8 / 2)
     parts.assert_same(merged.transformer.h[0].attn.c_attn.weight, expected)

@@ -9,8 +9,9 @@ from click.testing import CliRunner
 from ruamel.yaml import YAML
 
 from composer_ft.cli import main
-from composer_ft.curriculum.check import validate
-from composer_ft.curriculum.source import read
+from composer_ft.curriculum.config.check import validate
+from composer_ft.curriculum.config.schema import json_schema
+from composer_ft.curriculum.config.source import read
 from composer_ft.errors import CurriculumError
 
 DIGITS = Path(__file__).parents[2] / "yamls" / "digits.yaml"
@@ -75,6 +76,13 @@ def test_the_json_schema_takes_each_example_and_no_misspelt_one(path):
     values["stages"][-1]["durations"] = "1ep"
     with pytest.raises(jsonschema.ValidationError, match="durations"):
         jsonschema.validate(values, schema)
+
+
+def test_every_key_has_a_description():
+    """The manual's reference is made from them."""
+    schema = json_schema()
+    keys = [item for section in (schema, *schema["$defs"].values()) for item in section["properties"].items()]
+    assert [key for key, value in keys if not value.get("description")] == []
 
 
 def test_overrides_reach_lists_and_interpolations(monkeypatch):

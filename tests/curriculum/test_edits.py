@@ -22,7 +22,7 @@ def begun(place, **keys):
 
 
 def edited(index, **keys):
-    return [{**each, **keys} if number == index else each for number, each in enumerate(STAGES)]
+    return [{**given, **keys} if number == index else given for number, given in enumerate(STAGES)]
 
 
 def test_a_restart_builds_only_the_data_ahead_and_loads_one_checkpoint(tmp_path, monkeypatch):
@@ -31,7 +31,7 @@ def test_a_restart_builds_only_the_data_ahead_and_loads_one_checkpoint(tmp_path,
     monkeypatch.setattr(safe_load, "read", lambda *given: loaded.append(given[1].split("/")[-1]) or read(*given))
     files.BUILT.clear()
     assert logged(tmp_path / "a.yaml").steps == [8, 9, 10, 11]
-    assert (files.BUILT, loaded) == ([200, 100], ["ep2-ba8-rank0.pt", "resume.state"])
+    assert (files.BUILT, sorted(loaded)) == ([200, 100], ["ep2-ba8-rank0.pt", "resume.state"])
     files.BUILT.clear()
     assert (logged(tmp_path / "a.yaml").steps, files.BUILT) == ([], [])
 
@@ -115,7 +115,7 @@ def test_the_plan_says_what_a_restart_would_skip(tmp_path):
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
 
 
-@pytest.mark.filterwarnings("ignore:.*change the bits")
+@pytest.mark.filterwarnings("ignore:.*differ bitwise")
 def test_a_curriculum_that_the_first_release_began_goes_on(tmp_path):
     """The folder holds this file's first 4 steps. It lacks the file's words, so stages are checked by their data."""
     formats = Path(__file__).parents[1] / "formats"

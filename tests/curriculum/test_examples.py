@@ -50,6 +50,7 @@ def test_five_datasets_show_the_forgetting():
     assert int(re.findall(r"finished at batch (\d+)", output)[-1]) < 648
 
 
+@pytest.mark.slow
 def test_distilgpt2_learns_is_killed_in_each_stage_and_at_each_edge_and_exports(examples, tmp_path):
     short = ["stages.0.duration=128tok", "stages.1.duration=2ba", "stages.2.duration=4sp", "scheduler=constant"]
     small = ["model.max_seq_len=32", "global_train_batch_size=2", "eval_subset_num_batches=1", "cache_dir=cache"]

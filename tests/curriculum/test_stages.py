@@ -74,7 +74,8 @@ STAGES = st.tuples(
 @given(st.lists(STAGES, min_size=2, max_size=4))
 def test_the_plan_counts_what_is_trained(tmp_path_factory, stages):
     place = tmp_path_factory.mktemp("plan")
-    file = write(place, *(stage(*each[:2], global_train_batch_size=each[2]) for each in stages), save_interval="99ba")
+    stages = [stage(data, duration, global_train_batch_size=size) for data, duration, size in stages]
+    file = write(place, *stages, save_interval="99ba")
     planned = re.search(r"in all +(\d+) +(\d+) +([\d,]+)", command("plan", file).output).groups()
     assert [path.name for path in place.iterdir()] == ["a.yaml"]
     log = logged(file)
@@ -198,7 +199,7 @@ def test_every_set_is_scored_after_every_stage_and_a_restart_shows_all_again(tmp
         ({"algorithms": {"layer_freezing": {}}}, "layer_freezing", "top of the file"),
         ({"algorithms": {"gradient_clipping": {"clipping_type": "nrom", "clipping_threshold": 1}}}, "nrom", "'norm'"),
         ({"algorithms": {"skip_batches": {"start": "7ba", "end": "9ba"}}}, "algorithms", "past its end"),
-        ({"algorithms": {"swa": {"schedule_swa_lr": True}}}, "schedule_swa_lr", "scheduler sets the rate"),
+        ({"algorithms": {"swa": {"schedule_swa_lr": True}}}, "schedule_swa_lr", "scheduler sets the learning rate"),
         ({"scheduler": {"name": "cosine", "alpha_f": "10%"}}, "alpha_f", "must be a number"),
         ({"optimizer": {"name": "adam", "betas": "(0.9, 0.99)"}}, "betas", r"Did you mean \[0.9, 0.99\]"),
         ({"data": "stream", "freeze": {"*.0.*": "100tok"}}, "freeze", "counts tokens"),

@@ -65,7 +65,8 @@ class LazySampler(Sampler):
 
 class SamplerWithMemory(Sampler):
     def __init__(self):
-        self.order, self.epoch = list(range(SAMPLES)), 0
+        self.order = list(range(SAMPLES))
+        self.epoch = 0
 
     def __len__(self):
         return SAMPLES
@@ -106,13 +107,15 @@ class ResetsItself(IterableDataset):
         while self.place < len(numbers):
             self.place += 1
             yield sample(numbers[self.place - 1])
-        self.place, self.passes = 0, self.passes + 1
+        self.place = 0
+        self.passes = self.passes + 1
 
     def state_dict(self):
         return {"place": self.place, "passes": self.passes}
 
     def load_state_dict(self, state):
-        self.place, self.passes = state["place"], state["passes"]
+        self.place = state["place"]
+        self.passes = state["passes"]
 
 
 class LoadsOnce:
@@ -127,7 +130,8 @@ class LoadsOnce:
         return 5
 
     def __iter__(self):
-        self.done, self.skip = self.skip, 0
+        self.done = self.skip
+        self.skip = 0
         while self.done < 5:
             self.done += 1
             yield default_collate([sample(4 * self.done - back) for back in (4, 3, 2, 1)])
@@ -215,10 +219,8 @@ def resumable(dataset, persistent=False):
 
 
 def with_generators(files, workers):
-    generator, collate = (
-        torch.Generator().manual_seed(1),
-        partial(noisy_collate, generator=torch.Generator().manual_seed(2)),
-    )
+    generator = torch.Generator().manual_seed(1)
+    collate = partial(noisy_collate, generator=torch.Generator().manual_seed(2))
     return DataLoader(OwnGenerators(), 4, shuffle=True, generator=generator, collate_fn=collate, num_workers=workers)
 
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
-from composer_ft.changes import compare
 from composer_ft.data.identity import describe_data
+from composer_ft.ledger.config_diff import compare
 
 
 class Files:
@@ -24,7 +24,7 @@ def noise(seed):
 
 
 def changed(one, other):
-    return [change.label for change in compare(*(describe_data(DataLoader(each), None) for each in (one, other)))]
+    return [change.label for change in compare(*(describe_data(DataLoader(rows), None) for rows in (one, other)))]
 
 
 @pytest.mark.parametrize(

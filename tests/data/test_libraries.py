@@ -24,9 +24,9 @@ from composer_ft.testing import Kill, KillTest
 from tests import parts
 from tests.data import sources
 from tests.data.sources import collate_rows
+from tests.end_to_end.test_ranks import assert_goes_on, elastic
 from tests.parts import Log, crash
 from tests.ranks import on_ranks
-from tests.test_ranks import assert_goes_on, elastic
 
 
 def one_fit(folder, build, log, duration="12ba", **options):
@@ -163,7 +163,7 @@ def test_each_rank_gets_its_own_place_back(folder, files, name):
 
 
 @pytest.mark.parametrize("ranks", [1, 4])
-def test_a_streaming_dataset_goes_on_with_another_number_of_ranks(tmp_path, files, ranks):
+def test_a_streaming_dataset_continues_with_another_number_of_ranks(tmp_path, files, ranks):
     def build():
         size = 8 // dist.get_world_size()
         dataset = streaming.StreamingDataset(local=str(files / "shards"), batch_size=size, shuffle=True)
@@ -192,7 +192,8 @@ def hub_sources(folder):
 )
 def test_the_hugging_face_streams_that_are_trusted_do_resume_again_and_again(tmp_path, step):
     for source in hub_sources(tmp_path):
-        numbers, state = [], step(source()).state_dict()
+        numbers = []
+        state = step(source()).state_dict()
         for _ in range(7):
             stream = step(source())
             assert not holds_a_lossy_stream(stream)
@@ -206,7 +207,8 @@ def test_a_shuffle_buffer_inside_a_users_stateful_stream_is_declared(folder):
     class Wrapper(IterableDataset):
         def __init__(self):
             self.rows = sources.hub_stream().shuffle(seed=0, buffer_size=4)
-            self.state_dict, self.load_state_dict = self.rows.state_dict, self.rows.load_state_dict
+            self.state_dict = self.rows.state_dict
+            self.load_state_dict = self.rows.load_state_dict
 
         def __iter__(self):
             return iter(self.rows)
@@ -252,14 +254,15 @@ class ByEpoch(IterableDataset):
     "build",
     [
         ByEpoch,
-        lambda: sources.table(range(8)).to_iterable_dataset(num_shards=4),
+        pytest.param(lambda: sources.table(range(8)).to_iterable_dataset(num_shards=4), marks=pytest.mark.slow),
         lambda: sources.table(range(8)).to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=3),
     ],
     ids=["own", "datasets", "datasets, shuffled"],
 )
 def test_a_stream_follows_set_epoch_with_and_without_kills(tmp_path, build, when):
     def script(folder, probe):
-        loader, log = DataLoader(build(), 4, collate_fn=collate_rows), Log()
+        loader = DataLoader(build(), 4, collate_fn=collate_rows)
+        log = Log()
 
         class SetsEpoch(Callback):
             def run_event(self, event, state, logger):
@@ -274,7 +277,8 @@ def test_a_stream_follows_set_epoch_with_and_without_kills(tmp_path, build, when
         else:
             trainer.fit(train_dataloader=loader, duration="6ba")
         if len(log.steps) == 6:
-            bare, expected = DataLoader(build(), 4, collate_fn=collate_rows), []
+            bare = DataLoader(build(), 4, collate_fn=collate_rows)
+            expected = []
             for epoch in range(3):
                 bare.dataset.set_epoch(epoch)
                 expected += own_order(bare, 1)
@@ -286,7 +290,7 @@ def test_a_stream_follows_set_epoch_with_and_without_kills(tmp_path, build, when
 
 
 @pytest.mark.parametrize("name", ["StreamingDataset", "LitData"])
-def test_a_shuffled_evaluation_stream_goes_on_with_its_own_epochs(tmp_path, files, name):
+def test_a_shuffled_evaluation_stream_continues_with_its_own_epochs(tmp_path, files, name):
     def script(folder, probe):
         evaluation = {"eval_dataloader": sources.SOURCES[name][0](files, 0), "eval_subset_num_batches": 1}
         trainer = parts.trainer(folder, probe, eval_interval="2ba", **evaluation)

@@ -8,9 +8,10 @@ from composer.core import Evaluator
 from torch.utils.data import DataLoader, get_worker_info
 
 from composer_ft import ResumeWarning, SetupChangedError
-from composer_ft.data import ResumableLoader, randomness
+from composer_ft.data import ResumableLoader
+from composer_ft.torch_utils import rng
 from tests import parts
-from tests.data.sources import OwnGenerators, ShuffleBuffer
+from tests.data.sources import OwnGenerators, ShuffleBuffer, mixture, numbered
 from tests.parts import Log, assert_same, crash
 from tests.ranks import on_ranks
 
@@ -19,7 +20,8 @@ class Draws:
     """Each sample is its index, with one draw from each global stream."""
 
     def __init__(self, length=23):
-        self.length, self.reads = length, 0
+        self.length = length
+        self.reads = 0
 
     def __len__(self):
         return self.length
@@ -54,10 +56,11 @@ def test_workers_change_nothing(options):
 
 @pytest.mark.parametrize(("ranks", "length"), [(2, 23), (3, 23), (3, 21), (4, 20)])
 def test_ranks_share_the_same_global_batches_without_loss_or_double(monkeypatch, ranks, length):
-    reference, shares = epochs(length=length), []
+    reference = epochs(length=length)
+    shares = []
     for rank in range(ranks):
-        monkeypatch.setattr("composer.utils.dist.get_world_size", lambda: ranks)
-        monkeypatch.setattr("composer.utils.dist.get_global_rank", lambda rank=rank: rank)
+        monkeypatch.setenv("WORLD_SIZE", str(ranks))
+        monkeypatch.setenv("RANK", str(rank))
         shares.append(epochs(length=length))
     for whole, *of_ranks in zip(reference, *shares, strict=True):
         assert [sample for share in of_ranks[: len(whole)] for sample in share] == whole
@@ -80,10 +83,10 @@ def test_the_collate_function_is_seeded_and_the_models_streams_are_left_alone():
     def read(workers):
         return list(ResumableLoader(Draws(), 5, collate_fn=lambda samples: random.random(), num_workers=workers))
 
-    before = randomness.global_state()
+    before = rng.global_state()
     assert read(0) == read(2)
     assert len(set(read(0))) == 5
-    assert_same(randomness.global_state(), before)
+    assert_same(rng.global_state(), before)
 
 
 @pytest.mark.parametrize("taken", [0, 3, 5])
@@ -91,7 +94,8 @@ def test_its_state_counts_batches_handed_out_not_those_prefetched(taken):
     def loader(workers):
         return ResumableLoader(Draws(), 5, shuffle=True, collate_fn=list, num_workers=workers)
 
-    one, other = loader(2), loader(0)
+    one = loader(2)
+    other = loader(0)
     batches = [batch for _, batch in zip(range(taken), one, strict=False)]
     other.load_state_dict(one.state_dict())
     assert (batches + list(other) + list(other))[:10] == epochs()
@@ -160,15 +164,19 @@ def test_a_restart_may_use_other_workers_but_not_another_seed(folder):
 
 
 @pytest.mark.filterwarnings("ignore::composer_ft.ResumeWarning")
-def test_an_allowed_batch_size_goes_on_with_the_same_samples(folder):
-    reference, lost, resumed = Log(), crash(seeded, folder, after=3), Log()
+def test_an_allowed_batch_size_continues_with_the_same_samples(folder):
+    reference = Log()
+    lost = crash(seeded, folder, after=3)
+    resumed = Log()
     seeded(None, reference)
     seeded(folder, resumed, size=8, allow=["batch_size"])
     assert lost.samples[:8] + resumed.samples == reference.samples
 
 
 def test_composers_own_trainer_gets_the_same_samples(folder):
-    reference, lost, resumed = Log(), crash(seeded, folder, after=9, kind="stock"), Log()
+    reference = Log()
+    lost = crash(seeded, folder, after=9, kind="stock")
+    resumed = Log()
     seeded(None, reference)
     seeded(folder, resumed, kind="stock")
     assert lost.batches[:8] + resumed.batches == reference.batches
@@ -182,7 +190,8 @@ def test_a_generator_that_workers_copy_is_declared(folder):
 def test_a_rank_without_a_sample_in_the_last_batch_counts_for_nothing():
     def train():
         net = parts.model()
-        net.module[2], net.module[3] = torch.nn.Identity(), torch.nn.Identity()
+        net.module[2] = torch.nn.Identity()
+        net.module[3] = torch.nn.Identity()
         evaluator = Evaluator(label="all", dataloader=ResumableLoader(parts.Numbered(9), 4))
         trainer = parts.trainer(None, net=net, optimizer=torch.optim.SGD, eval_dataloader=evaluator)
         trainer.fit(train_dataloader=ResumableLoader(parts.Numbered(9), 4, shuffle=True), duration="2ep")
@@ -195,3 +204,15 @@ def test_a_rank_without_a_sample_in_the_last_batch_counts_for_nothing():
         assert counted == alone[0] == [18, 126, 9]
         # Three ranks add in another order than one, so this is not a claim of equal bits.
         torch.testing.assert_close(values, list(alone[1:]))
+
+
+@pytest.mark.parametrize("dataset", [numbered, mixture])
+def test_a_restart_reports_no_lost_state_of_the_loader(folder, notices, dataset):
+    def script(log):
+        parts.trainer(folder, log).fit(train_dataloader=ResumableLoader(dataset(), 4), duration="1ep")
+
+    crash(script, after=3)
+    resumed = Log()
+    script(resumed)
+    assert resumed.steps[0] == 2
+    assert not [notice for notice in notices() if "ResumableLoader" in notice]

@@ -34,8 +34,8 @@ def test_any_ten_samples_of_a_70_30_mix_hold_three_of_the_small_source():
 def test_each_source_is_gone_through_whole_and_shuffled_anew_when_it_wraps():
     mixture = mix()
     small = passes([number for number in stream(mixture) if number >= 100], 8)
-    assert all(sorted(each) == list(range(100, 108)) for each in small)
-    assert len({tuple(each) for each in small}) == len(small) == 6
+    assert all(sorted(one_pass) == list(range(100, 108)) for one_pass in small)
+    assert len({tuple(one_pass) for one_pass in small}) == len(small) == 6
     assert mixture.report() == {"large": (122, 122 / 50), "small": (52, 6.5)}
 
 
@@ -54,8 +54,10 @@ def stages(folder, log, **options):
 
 
 @pytest.mark.parametrize("after", [3, 5, 9])
-def test_a_source_goes_on_in_a_later_stage_where_it_stopped_also_after_a_restart(folder, after, notices):
-    reference, lost, resumed = Log(), crash(stages, folder, after=after), Log()
+def test_a_source_continues_in_a_later_stage_where_it_stopped_also_after_a_restart(folder, after, notices):
+    reference = Log()
+    lost = crash(stages, folder, after=after)
+    resumed = Log()
     report = {"large": (30, 0.6), "small": (26, 3.25)}
     assert stages(None, reference) == stages(folder, resumed) == stages(folder, Log()) == report
     assert lost.batches[: resumed.steps[0]] + resumed.batches == reference.batches
@@ -78,7 +80,8 @@ def test_another_mixture_is_refused(folder, change, label):
 
 @pytest.mark.filterwarnings("ignore:.*allowed changes")
 def test_allowed_weights_take_effect_and_repeat_no_sample(folder):
-    lost, resumed = crash(stages, folder, after=9), Log()
+    lost = crash(stages, folder, after=9)
+    resumed = Log()
     stages(folder, resumed, weights=(1, 0), trainer={"allow_changes": ["data"]})
     large = [number for number in lost.samples[:32] if number < 100] + resumed.samples
     assert len(set(large)) == len(large) == 16 + 28
@@ -104,7 +107,8 @@ def test_bad_arguments_are_named(sources, options, cause):
 
 
 def test_a_dropped_last_batch_loses_no_sample_of_the_stream_in_any_loop():
-    log, loader = Log(), ResumableLoader(mix(length=10), 4, drop_last=True)
+    log = Log()
+    loader = ResumableLoader(mix(length=10), 4, drop_last=True)
     parts.trainer(None, log).fit(train_dataloader=ResumableLoader(mix(length=10), 4, drop_last=True), duration="3ep")
     own = [number for _ in range(3) for batch in loader for number in parts.ids_in(batch)]
     assert log.samples == own == stream(mix())[:24]
@@ -115,8 +119,8 @@ def test_another_loader_is_refused():
         parts.trainer(None).fit(train_dataloader=DataLoader(mix(), 4), duration="1ep")
 
 
-@pytest.mark.filterwarnings("ignore:.*(allowed changes|change the bits)")
-def test_a_mixture_saved_on_two_ranks_goes_on_with_the_same_samples_on_one(folder):
+@pytest.mark.filterwarnings("ignore:.*(allowed changes|differ bitwise)")
+def test_a_mixture_saved_on_two_ranks_continues_with_the_same_samples_on_one(folder):
     def script(log, **options):
         loader = ResumableLoader(mix(length=10), 4)
         parts.trainer(folder, log, **options).fit(train_dataloader=loader, duration="3ep")

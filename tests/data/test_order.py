@@ -51,9 +51,10 @@ def test_every_block_of_a_blend_is_exact_wherever_it_starts(ratios, start):
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=2, max_size=4), st.integers(1, 150))
 def test_a_ramp_follows_its_line_and_numbers_each_sources_draws_in_turn(ends, ramp):
     first, last = (
-        shares([weight + (source == 0) for source, weight in enumerate(each)]) for each in zip(*ends, strict=True)
+        shares([weight + (source == 0) for source, weight in enumerate(end)]) for end in zip(*ends, strict=True)
     )
-    blend, drawn = Blend(first, last, ramp), [0] * len(ends)
+    blend = Blend(first, last, ramp)
+    drawn = [0] * len(ends)
     for position in range(ramp + 20):
         source, draw = blend.locate(position)
         assert draw == drawn[source]

@@ -29,7 +29,7 @@ def stream(folder, log, first=0, **options):
     parts.trainer(folder, log, **options).fit(train_dataloader=DataLoader(ShuffleBuffer(first), 4), duration="5ba")
 
 
-@pytest.mark.filterwarnings("ignore:.*change the bits")
+@pytest.mark.filterwarnings("ignore:.*differ bitwise")
 @pytest.mark.parametrize("key", ["data", "order"])
 def test_a_stream_that_changed_is_found_out_by_its_first_batch(folder, key):
     crash(stream, folder, after=3)
@@ -78,7 +78,8 @@ def test_an_iterator_is_neither_skipped_nor_repeated_across_fits_and_restarts(fo
         trainer.fit(train_dataloader=batches, duration="3ba")
         trainer.fit(duration="2ep", train_subset_num_batches=2)
 
-    lost, resumed = crash(script, after=5), Log()
+    lost = crash(script, after=5)
+    resumed = Log()
     script(resumed)
     assert lost.samples[:16] + resumed.samples == list(range(28))
 

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 from itertools import pairwise
 
 import pytest
@@ -26,7 +25,9 @@ each_source = pytest.mark.parametrize(
 def script_for(name, workers, files, tier):
     def script(folder, probe):
         torch.manual_seed(0)
-        data, log, said = SOURCES[name][0](files, workers), parts.Log(), io.StringIO()
+        data = SOURCES[name][0](files, workers)
+        log = parts.Log()
+        said = io.StringIO()
         logging.getLogger("composer_ft").addHandler(logging.StreamHandler(said))
         trainer = parts.trainer(
             folder, probe, log, save_interval=lambda state, event: True, save_num_checkpoints_to_keep=1
@@ -46,20 +47,25 @@ def script_for(name, workers, files, tier):
     return script
 
 
+# The first launch saves the epoch's last batch. The second only ends the epoch, and saves again.
+AROUND_AN_EPOCHS_END = Kill("epoch_end"), Kill("epoch_start")
+
+
 @each_source
-def test_killed_at_every_step_of_one_run(tmp_path, files, full_sweep, name, workers, tier):
-    stride = 3 if workers and not full_sweep else 1  # Workers make each launch slow.
-    kills = [Kill("batch_start", stride + 1)] * (16 // stride)
+def test_killed_within_an_epoch_and_on_either_side_of_its_end(tmp_path, files, name, workers, tier):
+    kills = [Kill("batch_start", 3), *AROUND_AN_EPOCHS_END]
+    kills += [] if workers else [Kill("batch_start", 8)]  # In a later fit. Workers make each launch slow.
     KillTest(script_for(name, workers, files, tier), tmp_path).check(*kills)
 
 
+@pytest.mark.slow
 @each_source
-def test_killed_on_either_side_of_an_epochs_end(tmp_path, files, name, workers, tier):
-    # The first launch saves the epoch's last batch. The second only ends the epoch, and saves again.
-    KillTest(script_for(name, workers, files, tier), tmp_path).check(*[Kill("epoch_end"), Kill("epoch_start")] * 2)
+@pytest.mark.parametrize("kills", [[Kill("batch_start", 2)] * 16, AROUND_AN_EPOCHS_END * 2], ids=["steps", "epochs"])
+def test_killed_again_and_again(tmp_path, files, name, workers, tier, kills):
+    KillTest(script_for(name, workers, files, tier), tmp_path).check(*kills)
 
 
-@pytest.mark.skipif(not os.environ.get("FULL_SWEEP"), reason="takes long; set FULL_SWEEP=1")
+@pytest.mark.slow
 @each_source
 def test_killed_once_after_each_save(tmp_path, files, name, workers, tier):
     test = KillTest(script_for(name, workers, files, tier), tmp_path)

@@ -1,4 +1,4 @@
-"""Set-ups that are known to trip a resume. Each is killed after every save and must end on the same bits."""
+"""Configurations that are known to trip a resume. Each is killed after every save and must end on the same bits."""
 
 from functools import partial
 

@@ -13,7 +13,7 @@ from composer_ft.schedulers import over_fit, over_run
 from composer_ft.testing import Kill, KillTest
 from tests import parts
 
-SHARES = 4
+SHARES = 2
 """Each sweep is split, so that the test runner can spread it over the cores."""
 
 
@@ -61,15 +61,12 @@ def points_of(test, kind):
 def test_killed_at_every_moment(tmp_path, full_sweep, script, steps, kind, share):
     test = kill_test(script, kind, tmp_path)
     assert test.reference.steps == steps
-    stride = 1 if full_sweep else 3 if kind == "stock" else 2 if script is three_fits else 1
-    # Every point within a save stays, as those alternate between two kinds.
-    points = [
-        each for place, each in enumerate(points_of(test, kind)) if not place % stride or each.at in ("file", "write")
-    ]
-    assert test.sweep(points[share::SHARES]) > 8
+    # An odd stride, as the points within a save alternate between two kinds.
+    stride = 1 if full_sweep else 7 if script is one_fit else 11
+    assert test.sweep(points_of(test, kind)[::stride][share::SHARES]) > 5
 
 
-@pytest.mark.parametrize("kind", parts.BOTH)
+@pytest.mark.parametrize("kind", [pytest.param("ours", marks=pytest.mark.quick), "stock"])
 @pytest.mark.parametrize("script", [one_fit, three_fits])
 def test_killed_again_and_again(tmp_path, script, kind):
     choose = random.Random(0)

@@ -28,9 +28,9 @@ def train(folder, *callbacks):
 def test_a_run_stopped_under_composer_goes_on_under_torchrun_on_two_nodes(tmp_path):
     def start(launcher, *options, stage):
         address = ["--master_addr", "127.0.0.1", "--master_port", port]
-        command = [BIN / launcher, *options, *address, "-m", "tests.test_launchers", tmp_path, stage]
+        command = [BIN / launcher, *options, *address, "-m", "tests.end_to_end.test_launchers", tmp_path, stage]
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        return subprocess.Popen(command, cwd=Path(__file__).parents[1], env=environment)
+        return subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment)
 
     port = str(get_free_tcp_port())
     assert start("composer", "-n", "2", stage="stopped").wait() == 75

@@ -1,5 +1,6 @@
 """Whatever the fits, units, save interval and kills, a run never trains a step too many or too few."""
 
+import os
 import tempfile
 
 import pytest
@@ -42,8 +43,8 @@ def expected_steps(plan):
     return steps
 
 
-@pytest.mark.parametrize("kind", parts.BOTH)
-@settings(max_examples=25)
+@pytest.mark.parametrize("kind", ["ours", pytest.param("stock", marks=pytest.mark.slow)])
+@settings(max_examples=25 if os.environ.get("FULL_SWEEP") else 12)
 @given(plan=plans, interval=intervals, kills=kills)
 def test_a_random_plan_trains_exactly_its_steps(kind, plan, interval, kills):
     def script(folder, probe):

@@ -60,7 +60,7 @@ def two_fits(folder, probe, sharded):
     return unfreezes.count, float(trainer.state.eval_metric_values["CrossEntropy"])
 
 
-@pytest.mark.parametrize(("ranks", "sharded"), [(3, False), (2, True)])
+@pytest.mark.parametrize(("ranks", "sharded"), [pytest.param(3, False, marks=pytest.mark.quick), (2, True)])
 def test_one_rank_or_all_are_killed(tmp_path, ranks, sharded):
     test = KillTest(partial(two_fits, sharded=sharded), tmp_path, ranks=ranks, timeout=60)
     in_the_first_fit = Kill("after_backward", 3, rank=1), Kill("file", 3), Kill("write", 1)

@@ -20,13 +20,14 @@ from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from composer_ft import Trainer
-from composer_ft.checkpoint.manifest import FORMAT_VERSION
 from composer_ft.data import ResumableLoader
-from composer_ft.equality import first_difference
 from composer_ft.schedulers import over_run
+from composer_ft.storage.manifest import FORMAT_VERSION
+from composer_ft.torch_utils.equality import first_difference
 from tests.ranks import exit_codes
 
 HERE = Path(__file__).parent
+pytestmark = pytest.mark.quick
 
 
 class History(Callback):
@@ -76,7 +77,7 @@ def script(folder, history):
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-@pytest.mark.filterwarnings("ignore:.*change the bits")
+@pytest.mark.filterwarnings("ignore:.*differ bitwise")
 def test_a_committed_run_folder_resumes(tmp_path, version):
     folder = shutil.copytree(HERE / f"format-{version}", tmp_path / "run")
     (first_end,) = folder.glob("*/ep1-ba5-rank0.pt")
@@ -125,7 +126,7 @@ def sharded_script(folder, stops=False, sharded=True):
 
 
 @pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
-@pytest.mark.filterwarnings("ignore:.*change the bits")
+@pytest.mark.filterwarnings("ignore:.*differ bitwise")
 def test_a_committed_sharded_folder_resumes_with_its_evaluation(tmp_path, version):
     folder = shutil.copytree(HERE / f"format-{version}-sharded", tmp_path / "run")
     resumed, reference = (sharded_script(place, sharded=False) for place in (folder, tmp_path / "reference"))
@@ -136,6 +137,8 @@ def test_a_committed_sharded_folder_resumes_with_its_evaluation(tmp_path, versio
 if __name__ == "__main__":
     exit_codes(1, lambda: script(HERE / f"format-{FORMAT_VERSION}", History(stop_at=9)))
     exit_codes(2, lambda: sharded_script(HERE / f"format-{FORMAT_VERSION}-sharded", stops=True))
-    for written in HERE.glob(f"format-{FORMAT_VERSION}*"):  # These two name the machine.
-        shutil.rmtree(written / "attempts")
-        (written / "lock").unlink()
+    for written in (HERE / f"format-{FORMAT_VERSION}{kind}" for kind in ("", "-sharded")):
+        shutil.rmtree(written / "attempts")  # These two name the machine.
+        for path in written.iterdir():
+            if path.is_symlink() or path.name == "lock":
+                path.unlink()

@@ -1,4 +1,4 @@
-"""Resumes on a GPU: ``pytest -m gpu tests/test_gpu.py``. Only forks touch CUDA, and each takes seconds to start it."""
+"""Resumes on a GPU: ``make test-gpu``."""
 
 import os
 import signal
@@ -11,63 +11,23 @@ import pytest
 import torch
 from composer.algorithms import EMA, GradientClipping
 from composer.core import Callback
-from composer.devices import DeviceGPU
 from composer.optim import DecoupledAdamW, LinearScheduler
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from composer_ft import ResumeWarning
 from composer_ft.checkpoint.staging import Arena
-from composer_ft.data import ResumableLoader
 from composer_ft.schedulers import over_fit
-from composer_ft.testing import Kill, KillTest
+from composer_ft.testing import Kill
 from tests import parts
-from tests.checkpoint.test_background import saved
+from tests.checkpoint.test_async_writer import saved
 from tests.curriculum.files import YAMLS, as_script
-from tests.ranks import on_ranks
-from tests.test_exceptions import Fails
+from tests.gpu.parts import FUSED_ADAMW, ON_A_GPU, STRATEGIES, Notes, check, data, in_a_fork, on_gpu
+from tests.objects import test_models as models
+from tests.objects import test_optimizers as optimizers
+from tests.objects.scenarios import assert_exact, at_batch
+from tests.test_session import Fails
 
 pytestmark = pytest.mark.gpu
-
-TIMEOUT = 90
-FUSED_ADAMW = partial(torch.optim.AdamW, fused=True)
-STRATEGIES = {
-    "ddp": dict,
-    "fsdp1": lambda: {"parallelism_config": {"fsdp": {}}, "precision": "amp_bf16"},
-    "fsdp2": parts.fsdp2,
-}
-
-
-def on_gpu(folder, *callbacks, **options):
-    return parts.trainer(folder, *callbacks, **{"device": "gpu", "precision": "fp32", "lr": 0.01, **options})
-
-
-def data(first=0, **options):
-    return ResumableLoader(parts.Numbered(40, first, augment=True), 8, shuffle=True, **options)
-
-
-def check(script, scratch, *kills, ranks=1):
-    return KillTest(script, scratch, timeout=TIMEOUT, ranks=ranks).check(*kills)
-
-
-def in_a_fork(function):
-    return on_ranks(1, function, TIMEOUT)[0]
-
-
-class Notes(Callback):
-    """What ``read`` gives after each step, over all launches."""
-
-    def __init__(self, read):
-        self.read, self.values = read, []
-
-    def state_dict(self):
-        return {"values": self.values}
-
-    def load_state_dict(self, state):
-        self.values = state["values"]
-
-    def batch_end(self, state, logger):
-        self.values.append(self.read(state))
 
 
 def two_fits(folder, probe, **options):
@@ -91,11 +51,11 @@ def test_a_resume_without_the_cuda_stream_would_be_noticed(tmp_path):
         with mock.patch("torch.cuda.set_rng_state"):
             two_fits(folder, probe)
 
-    with pytest.raises(AssertionError, match="The weights differ"):
+    with pytest.raises(AssertionError, match="the RNG state of torch differed"):
         check(script, tmp_path, Kill("after_backward", 4))
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, FUSED_ADAMW])
+@pytest.mark.parametrize("optimizer", [pytest.param(torch.optim.AdamW, marks=pytest.mark.slow), FUSED_ADAMW])
 def test_a_loss_scale_that_falls_and_grows(tmp_path, optimizer):
     def script(folder, probe):
         scales = Notes(lambda state: state.scaler.get_scale())
@@ -180,38 +140,10 @@ def test_an_auto_microbatch_size_is_not_searched_again(tmp_path):
     assert check(script, tmp_path, Kill("batch_end", 3), Kill("batch_end", 3, signal.SIGTERM)).returned == [2] * 8
 
 
-class SharedGPU(DeviceGPU):
-    """NCCL refuses two ranks on one card."""
-
-    dist_backend = "gloo"
-
-
-@pytest.mark.parametrize(
-    ("strategy", "ranks"), [("fsdp1", 1), ("fsdp2", 1), ("ddp", 2), ("fsdp1", 2), ("fsdp2", 2)], ids=str
-)
-def test_one_rank_over_nccl_and_two_over_gloo(tmp_path, strategy, ranks):
-    def script(folder, probe):
-        options = {"device": "gpu" if ranks == 1 else SharedGPU(0), **STRATEGIES[strategy]()}
-        trainer = on_gpu(folder, probe, net=parts.model(hidden=41), eval_dataloader=data(700), **options)
-        trainer.fit(train_dataloader=data(), duration="1ep")
-        trainer.fit(train_dataloader=data(100), duration="4ba")
-        wrapper = {"ddp": nn.parallel.DistributedDataParallel, "fsdp1": FullyShardedDataParallel, "fsdp2": FSDPModule}
-        assert any(isinstance(module, wrapper[strategy]) for module in trainer.state.model.modules())
-        assert torch.distributed.get_backend() == ("nccl" if ranks == 1 else "gloo")
-        return trainer.state.eval_metric_values
-
-    check(
-        script,
-        tmp_path,
-        Kill("write", 2 if strategy == "ddp" else 6),
-        Kill("batch_end", 4, signal.SIGTERM),
-        ranks=ranks,
-    )
-
-
+@pytest.mark.slow
 def test_the_digits_curriculum(tmp_path):
     short = "stages.0.duration=2ep", "stages.1.duration=40ba", "stages.2.duration=3ep", "save_interval=25ba"
-    train = as_script(YAMLS / "digits.yaml", *short, f"cache_dir={tmp_path / 'cache'}")
+    train = as_script(YAMLS / "digits.yaml", *short, "deterministic_mode=true", f"cache_dir={tmp_path / 'cache'}")
 
     def script(folder, probe):
         train(folder, probe)
@@ -267,8 +199,8 @@ def test_a_snapshot_is_pinned_and_whole_though_its_copy_is_slower_than_a_step(tm
             torch.cuda._sleep(10**9)  # noqa: SLF001
         return stream
 
-    def reserve_and_look(arena, size, pinned):
-        block = reserve(arena, size, pinned)
+    def reserve_and_look(arena, *arguments):
+        block = reserve(arena, *arguments)
         are_pinned.append(torch.frombuffer(block, dtype=torch.uint8).is_pinned())
         return block
 
@@ -283,3 +215,23 @@ def test_a_snapshot_is_pinned_and_whole_though_its_copy_is_slower_than_a_step(tm
     are_pinned, side_stream, reserve = [], Arena.side_stream, Arena.reserve
     assert in_a_fork(script) == [True] * 3
     parts.assert_same(*(list(map(saved, parts.payloads(tmp_path / name))) for name in ("foreground", "background")))
+
+
+def on_the_gpu(fit):
+    return partial(fit, **ON_A_GPU)
+
+
+@pytest.mark.parametrize(
+    "optimizer", [optimizers.OddState, optimizers.Attributes, optimizers.Several, optimizers.Float64Master]
+)
+def test_other_peoples_optimizers_get_their_state_back_on_its_device(tmp_path, optimizer):
+    assert_exact(lambda fit: on_the_gpu(fit)(optimizer=optimizer) and None, tmp_path)
+
+
+@pytest.mark.parametrize("surgery", ["prune", "spectral norm"])
+def test_tensors_that_training_adds_come_back_on_the_device(tmp_path, surgery):
+    def scenario(fit):
+        operates = at_batch(2, lambda state: models.SURGERY[surgery](state.model.module))
+        on_the_gpu(fit)(operates, net=models.with_layer(models.Bank()))
+
+    assert_exact(scenario, tmp_path)

@@ -47,6 +47,7 @@ CHANGES = [
 
 @pytest.mark.parametrize(("key", "change"), CHANGES)
 @pytest.mark.filterwarnings("ignore::composer_ft.ResumeWarning")
+@pytest.mark.quick
 def test_a_change_is_refused_before_any_update_then_accepted_and_remembered(folder, key, change):
     crash(script, folder, after=3)
     files, log = parts.files_in(folder), Log()
@@ -59,7 +60,7 @@ def test_a_change_is_refused_before_any_update_then_accepted_and_remembered(fold
     assert (log.steps[0], log.batches[0], log.rates[0]) == (2, accepted.batches[0], accepted.rates[0])
 
 
-def test_a_change_to_the_bits_alone_warns(folder):
+def test_a_change_that_is_only_bitwise_warns(folder):
     crash(script, folder, after=3)
     with pytest.warns(ResumeWarning, match=r"microbatch size +saved 4 +now 2"):
         assert script(folder, Log(), device_train_microbatch_size=2).state.timestamp.batch == 10
@@ -100,7 +101,7 @@ def test_a_fit_made_shorter_than_it_has_come_ends_at_once(folder):
     ],
 )
 @pytest.mark.parametrize("keep_fit_ends", [True, False])
-def test_a_rate_cut_tenfold_in_a_later_fit_holds_from_the_first_step(folder, optimizer, scheduler, keep_fit_ends):
+def test_an_lr_cut_tenfold_in_a_later_fit_holds_from_the_first_step(folder, optimizer, scheduler, keep_fit_ends):
     def two_fits(folder, log, **options):
         options |= {"optimizer": optimizer, "total_duration": "15ba", "keep_fit_ends": keep_fit_ends}
         trainer = parts.trainer(folder, log, **options)
@@ -121,7 +122,7 @@ def test_an_edited_number_in_a_scheduler_function_is_a_change(folder):
 
 
 @allowed
-@pytest.mark.filterwarnings("ignore:.*change the bits")
+@pytest.mark.filterwarnings("ignore:.*differ bitwise")
 def test_allowed_data_begins_at_its_first_sample_and_a_batch_size_at_the_same_sample(tmp_path):
     def first_batch(folder, key, **data):
         crash(script, folder, after=3, data=parts.loader(shuffle=False))
@@ -144,7 +145,7 @@ A, B, C, D = (0, "3ba"), (100, "3ba"), (200, "3ba"), (300, "3ba")
 @pytest.mark.parametrize(
     "fits", [[D, A, B, C], [A, C], [B, A, C], [C]], ids=["inserted", "removed", "swapped", "hidden"]
 )
-def test_fits_that_no_longer_meet_their_records_are_refused(folder, kind, fits):
+def test_fits_that_no_longer_match_their_records_are_refused(folder, kind, fits):
     crash(several, folder, after=9, fits=[A, B, C], kind=kind)
     log = Log()
     with pytest.raises(SetupChangedError, match="insert, remove, reorder"):
@@ -166,7 +167,7 @@ def test_the_length_of_a_fit_that_others_build_on_cannot_change(folder):
         several(folder, Log(), [(0, "4ba"), B], allow_changes=["duration"])
 
 
-def test_how_often_schedulers_step_and_what_a_function_closes_over_are_part_of_the_set_up(folder):
+def test_how_often_schedulers_step_and_what_a_function_closes_over_are_part_of_the_configuration(folder):
     def stepped(log, every_batch=True, milestones=(3, 6)):
         milestones = list(milestones)
         parts.trainer(folder, log).fit(

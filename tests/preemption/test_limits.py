@@ -62,11 +62,10 @@ def test_the_end_of_a_slurm_job_is_a_time_limit(folder, monkeypatch):
 def test_the_limit_leaves_room_for_the_measured_step_and_save(step, save, stops_at):
     now = [1.0]
     deadline = Deadline(start=1, end=1001, clock=lambda: now[0])
-    deadline.save_seconds = save
     deadline.begin_step()
     while True:
         now[0] += step
-        if deadline.is_near():
+        if deadline.is_near(save):
             break
     assert now[0] - 1 == stops_at
 

@@ -85,6 +85,7 @@ def test_a_signal_to_the_group_spares_the_workers(tmp_path, kind, number):
     test.check(Kill("after_backward", 5, number), Kill("batch_end", 4, number))
 
 
+@pytest.mark.quick
 def test_an_evaluation_is_left_at_once_and_run_whole_later(folder):
     class Counts(Callback):
         batches = 0
@@ -106,6 +107,7 @@ def test_an_evaluation_is_left_at_once_and_run_whole_later(folder):
     assert (script(log), log.steps) == ((None, 50), [])
 
 
+@pytest.mark.quick
 def test_a_flood_of_signals_changes_neither_the_save_nor_the_exit_code(folder):
     class Floods(Callback):
         def batch_end(self, state, logger):

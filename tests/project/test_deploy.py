@@ -1,6 +1,7 @@
 """The recipes in yamls/deploy, checked without a cluster."""
 
 import os
+import re
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -9,7 +10,10 @@ import kubernetes_validate
 import pytest
 from ruamel.yaml import YAML
 
-RECIPES = Path(__file__).parents[1] / "yamls" / "deploy"
+from composer_ft.curriculum.config import check
+from tests.curriculum import files
+
+RECIPES = Path(__file__).parents[2] / "yamls" / "deploy"
 JOB = (RECIPES / "kubernetes-job.yaml").read_text()
 SBATCH = (RECIPES / "slurm.sbatch").read_text()
 SKYPILOT = (RECIPES / "skypilot.yaml").read_text()
@@ -155,6 +159,13 @@ def test_only_a_stop_of_a_running_job_requeues(submit, code, signals, state, cal
 def test_the_fakes_find_mistakes(submit, old, new, code, signals, state):
     right = submit(SBATCH, code, signals, state)  # First, since a broken script may leave its child behind.
     assert submit(changed(SBATCH, old, new), code, signals, state) != right
+
+
+@pytest.mark.parametrize("recipe", [JOB, SBATCH, SKYPILOT], ids=range(3))
+def test_each_recipe_ends_hangs_and_futile_restarts(tmp_path, recipe):
+    overrides = re.findall(r"\b(?:hang_timeout|max_attempts_without_progress)=\w+", recipe)
+    _, curriculum = check.load(files.write(tmp_path, files.stage("a", "1ba")), overrides)
+    assert (curriculum.hang_timeout, curriculum.max_attempts_without_progress) == ("1200sec", 10)
 
 
 def test_skypilot_recovers_from_a_stop_and_saves_to_the_bucket():

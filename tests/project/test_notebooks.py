@@ -13,7 +13,7 @@ from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
 from packaging.requirements import Requirement
 
-from tests.test_installs import CORE, PROJECT, ROOT, link_installed
+from tests.project.test_installs import CORE, PROJECT, ROOT, link_installed
 
 SET_UP = """
 import pathlib, time

@@ -1,5 +1,4 @@
 import errno
-import fcntl
 import os
 import shutil
 import signal
@@ -7,9 +6,9 @@ import stat
 
 import pytest
 
-from composer_ft.checkpoint import files as files_module
-from composer_ft.checkpoint.files import LocalFiles
-from composer_ft.checkpoint.lock import Lock
+from composer_ft.storage import local
+from composer_ft.storage.local import LocalBackend
+from composer_ft.storage.lock import Lock
 from tests.mount import fuse_mount, patched_mount
 from tests.ranks import exit_codes
 
@@ -22,28 +21,33 @@ def failing(number):
 
 
 def use_everything(folder):
-    files = LocalFiles(folder / "run")
-    with files.create("1/a/payload") as sink:
+    backend = LocalBackend(folder / "run")
+    with backend.create("1/a/payload") as sink:
         sink.write(b"pay")
         sink.write(b"load")
-    files.publish("manifests/1", b"first")
+    backend.publish("manifests/1", b"first")
     with pytest.raises(FileExistsError):
-        files.publish("manifests/1", b"second")
+        backend.publish("manifests/1", b"second")
     for content in (b"the old", b"new"):
-        (files.root / "record.partial").write_bytes(b"what a kill left")
-        files.overwrite("record", content)
-    files.point("latest", "1/a/payload")
-    assert (files.names(), files.names("manifests"), files.unfinished()) == (["1", "manifests", "record"], ["1"], [])
+        (backend.root / "record.partial").write_bytes(b"what a kill left")
+        backend.overwrite("record", content)
+    backend.point("latest", "1/a/payload")
+    assert (backend.names(), backend.names("manifests"), backend.unfinished()) == (
+        ["1", "manifests", "record"],
+        ["1"],
+        [],
+    )
     for name, content in {"1/a/payload": b"payload", "manifests/1": b"first", "record": b"new"}.items():
-        with files.read(name) as file:
+        with backend.read(name) as file:
             assert file.read() == content
     for name in ("1", "manifests/1", "record", "missing"):
-        files.delete(name)
-    assert files.names() == ["manifests"] and not files.exists("manifests/1")
+        backend.delete(name)
+    assert backend.names() == ["manifests"] and not backend.exists("manifests/1")
 
 
-def test_a_mount_refuses_what_it_should_and_the_lock_steps_aside(mount):
-    path, other = mount / "a", mount / "b"
+def test_a_mount_refuses_what_it_should_and_grants_a_lock_once(mount):
+    path = mount / "a"
+    other = mount / "b"
     with path.open("xb", buffering=0) as file:
         file.write(b"12")
         for refused in (
@@ -54,19 +58,19 @@ def test_a_mount_refuses_what_it_should_and_the_lock_steps_aside(mount):
             lambda: path.write_bytes(b"3"),
             lambda: os.ftruncate(file.fileno(), 1),
             lambda: os.pwrite(file.fileno(), b"3", 0),
-            lambda: fcntl.lockf(file, fcntl.LOCK_EX),
         ):
             with pytest.raises(OSError):
                 refused()
     assert path.read_bytes() == b"12"
-    for _ in range(2):
+    for is_new_file in (True, False):
         lock = Lock(mount)
-        assert lock.acquire({}) and not lock.is_held
+        assert lock.acquire({}) and lock.is_held == is_new_file
+        lock.release()
 
 
 @pytest.mark.parametrize("refusal", ["EPERM", "ENOSYS", "ENOTSUP", "EINVAL", "EXDEV", "EIO"])
 def test_files_work_however_a_mount_refuses(tmp_path, monkeypatch, refusal):
-    monkeypatch.setattr(files_module, "_WRITE_BACK_EVERY", 1)
+    monkeypatch.setattr(local, "_WRITE_BACK_EVERY", 1)
     with patched_mount(tmp_path / "mount", getattr(errno, refusal)) as folder:
         use_everything(folder)
 
@@ -88,7 +92,7 @@ def test_a_torn_publish_leaves_the_whole_file_beside_it(mount):
             return real(descriptor, content)
 
         os.write = write
-        LocalFiles(mount).publish("1", b"whole")
+        LocalBackend(mount).publish("1", b"whole")
 
     assert exit_codes(1, killed) == [-signal.SIGKILL]
     assert (mount / "1").read_bytes() == b"wh"
@@ -102,21 +106,22 @@ def test_a_failed_publish_leaves_nothing(tmp_path, monkeypatch):
             os, "write", lambda *args: (failing(errno.ENOSPC) if (folder / "1").exists() else real)(*args)
         )
         with pytest.raises(OSError, match="No space"):
-            LocalFiles(folder).publish("1", b"whole")
+            LocalBackend(folder).publish("1", b"whole")
     assert list(folder.iterdir()) == []
 
 
 def test_a_rename_that_fails_after_its_copy_has_published(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", failing(errno.ENOSYS))
     monkeypatch.setattr(os, "rename", lambda *paths: (shutil.copy(*paths), failing(errno.EIO)()))
-    LocalFiles(tmp_path).publish("1", b"whole")
+    LocalBackend(tmp_path).publish("1", b"whole")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"1": b"whole"}
 
 
 def test_folders_may_vanish_with_their_last_file(tmp_path, monkeypatch):
-    files, real = LocalFiles(tmp_path), os.unlink
-    files.publish("a/1", b"1")
-    files.publish("b/c/1", b"1")
+    backend = LocalBackend(tmp_path)
+    real = os.unlink
+    backend.publish("a/1", b"1")
+    backend.publish("b/c/1", b"1")
 
     def unlink(*args, **kwargs):
         real(*args, **kwargs)
@@ -125,12 +130,12 @@ def test_folders_may_vanish_with_their_last_file(tmp_path, monkeypatch):
                 folder.rmdir()
 
     monkeypatch.setattr(os, "unlink", unlink)
-    files.delete("a/1")
-    files.delete("b")
-    assert files.names() == []
+    backend.delete("a/1")
+    backend.delete("b")
+    assert backend.names() == []
 
 
 def test_a_disk_that_cannot_sync_a_folder_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda file: stat.S_ISDIR(os.fstat(file).st_mode) and failing(errno.EIO)())
     with pytest.raises(OSError, match="Input/output"):
-        LocalFiles(tmp_path).publish("1", b"whole")
+        LocalBackend(tmp_path).publish("1", b"whole")

@@ -1,26 +1,25 @@
 """One writer for a folder, with locks and without."""
 
+import contextlib
 import errno
+import multiprocessing
 import os
+import shutil
+import time
 
 import pytest
-from composer.core import Callback
 
-from composer_ft import CheckpointError, Preempted
-from composer_ft.checkpoint.store import Store
+from composer_ft import CheckpointError, Preempted, ResumeWarning
 from composer_ft.data import ResumableLoader
+from composer_ft.storage import background
+from composer_ft.storage.local import LocalBackend
+from composer_ft.storage.store import Store
+from composer_ft.testing.harness.job import Job
 from tests import parts
-from tests.parts import Log
+from tests.curriculum.files import command
+from tests.mount import fuse_mount
+from tests.parts import At, Log
 from tests.ranks import exit_codes, on_ranks
-
-
-class At(Callback):
-    def __init__(self, batch, action):
-        self.batch, self.action, self.result = batch, action, None
-
-    def batch_end(self, state, logger):
-        if state.timestamp.batch == self.batch:
-            self.result = self.action()
 
 
 def fit(trainer):
@@ -70,7 +69,8 @@ def test_a_reader_is_not_stopped_by_a_writer_that_prunes_what_it_reads(folder, m
         fit(parts.trainer(folder, save_num_checkpoints_to_keep=1))
         return result
 
-    reader, original = parts.trainer(folder), getattr(Store, step)
+    reader = parts.trainer(folder)
+    original = getattr(Store, step)
     with pytest.raises(parts.Crash):
         fit(parts.trainer(folder, Log(crash_at=3)))
     monkeypatch.setattr(Store, step, and_be_overtaken)
@@ -104,9 +104,77 @@ def test_without_locks_the_copy_that_loses_a_commit_stops_and_deletes_nothing(fo
         exit_codes(1, lambda: fit(parts.trainer(folder, save_num_checkpoints_to_keep=1)))
         return parts.files_in(folder)
 
-    monkeypatch.setattr("fcntl.lockf", unsupported)
+    monkeypatch.setattr("fcntl.fcntl", unsupported)
     other = At(3, other_copy)
     with pytest.raises(CheckpointError, match="Another process has written"):
         fit(parts.trainer(folder, other, save_num_checkpoints_to_keep=1))
     assert parts.files_in(folder) == other.result
     assert parts.payloads(folder)[-1].name == "ep2-ba10-rank0.pt"
+
+
+def test_code_that_opens_the_lock_file_does_not_free_the_lock(folder, tmp_path):
+    copies = At(3, lambda: (background.wait_for_all(), shutil.copytree(folder, tmp_path / "backup", symlinks=True)))
+    second = At(4, lambda: exit_codes(1, lambda: fit(parts.trainer(folder, Log(crash_at=1)))))
+    fit(parts.trainer(folder, copies, second))
+    assert second.result == [75]
+
+
+def test_a_child_that_outlives_a_killed_run_does_not_keep_the_lock(folder):
+    def killed():
+        parts.trainer(folder)
+        if os.fork() == 0:
+            has_forked.set()
+            time.sleep(60)
+        has_forked.wait()
+        os._exit(0)
+
+    has_forked = multiprocessing.Event()
+    with Job(lambda rank: killed(), 1, None, None) as job:
+        assert job.wait(60) == [0]
+        assert exit_codes(1, lambda: fit(parts.trainer(folder))) == [0]
+
+
+def test_of_two_hosts_that_each_get_the_lock_one_trains_on_and_a_good_checkpoint_stays(tmp_path, monkeypatch):
+    def publish_once_both_have_written(backend, name, content):
+        if name.endswith("000002.json"):
+            both.wait(30)
+        return publish(backend, name, content)
+
+    def host(number):
+        trainer = parts.trainer(mounts[number] / "run", save_num_checkpoints_to_keep=1, keep_fit_ends=False)
+        both.wait(30)
+        time.sleep(number / 5)  # Only the second host begins its save with the other's files in the folder.
+        fit(trainer)
+
+    both = multiprocessing.Barrier(2)
+    publish = LocalBackend.publish
+    backing = tmp_path / "backing"
+    with pytest.raises(parts.Crash):
+        fit(parts.trainer(backing / "run", Log(crash_at=3), save_num_checkpoints_to_keep=1, keep_fit_ends=False))
+    monkeypatch.setattr(LocalBackend, "publish", publish_once_both_have_written)
+    with contextlib.ExitStack() as stack:
+        mounts = [stack.enter_context(fuse_mount(tmp_path / name, backing=backing, rewrites=True)) for name in "ab"]
+        jobs = [stack.enter_context(Job(lambda rank, n=n: host(n), 1, None, None)) for n in (0, 1)]
+        assert sorted(job.wait(60) for job in jobs) == [[0], [75]]
+    restarted = fit(parts.trainer(backing / "run", log := Log(), keep_fit_ends=False))
+    assert log.steps == []
+    parts.assert_same(parts.weights(restarted), parts.weights(fit(parts.trainer(None))))
+
+
+def test_a_backup_whose_manifests_were_copied_last_resumes(folder, tmp_path):
+    def copy_the_files():
+        background.wait_for_all()
+        shutil.copytree(folder, backup, symlinks=True, ignore=shutil.ignore_patterns("manifests"))
+
+    backup = tmp_path / "backup"
+    options = {"save_num_checkpoints_to_keep": 2, "keep_fit_ends": False}
+    expected = parts.weights(fit(parts.trainer(folder, At(5, copy_the_files), **options)))
+    shutil.copytree(folder / "manifests", backup / "manifests")
+    before = parts.files_in(folder)
+    assert "A restart resumes from checkpoint 2." in command("verify", backup).output
+    for crash_at in (1, None):  # The first restart commits nothing, so it must not delete what it has resumed from.
+        with pytest.warns(ResumeWarning, match="Falling back to checkpoint 2 "), contextlib.suppress(parts.Crash):
+            resumed = fit(parts.trainer(backup, log := Log(crash_at), **options))
+        assert log.steps[0] == 4
+    parts.assert_same(parts.weights(resumed), expected)
+    assert parts.files_in(folder) == before

@@ -9,14 +9,14 @@ import torch
 from composer.core import Callback
 
 from composer_ft import CheckpointError
-from composer_ft.checkpoint.bucket import upload
 from composer_ft.data import ResumableLoader
+from composer_ft.storage.object_store import upload
 from composer_ft.testing import Kill, KillTest
 from tests import parts
 from tests.curriculum import files
+from tests.end_to_end.test_kill_sweeps import one_fit, three_fits
 from tests.parts import Log, assert_same, crash
 from tests.ranks import exit_codes, on_ranks
-from tests.test_kill_sweeps import one_fit, three_fits
 
 
 def script(folder, log, fits=1, net=None, **options):
@@ -45,7 +45,7 @@ def numbers(bucket):
     return [int(key[-11:-5]) for key in bucket.keys("") if "manifests/" in key]
 
 
-@pytest.mark.parametrize(("function", "every"), [(one_fit, 2), (three_fits, 5)])
+@pytest.mark.parametrize(("function", "every"), [(one_fit, 2), pytest.param(three_fits, 5, marks=pytest.mark.slow)])
 def test_killed_at_each_request_that_changes_the_bucket(tmp_path, bucket, full_sweep, function, every):
     test = KillTest(in_bucket(bucket, function, kind="ours"), tmp_path)
     within_saves = [kill for kill in test.points() if kill.at in ("file", "write")]
@@ -74,7 +74,7 @@ def test_a_killed_upload_is_cleaned_up_and_retention_holds(tmp_path, bucket, mon
     monkeypatch.setattr(upload, "SMALLEST_PART", 5 << 20)
     KillTest(in_bucket(bucket, killed_in_an_upload), tmp_path).check(Kill("write", 3))
     assert ((tmp_path / "seen").read_text(), bucket.uploads(), numbers(bucket)) == ("1", [], [3, 3])
-    assert len([key for key in bucket.keys("") if "/0000" in key]) == 2 * 3
+    assert len([key for key in bucket.keys("") if "/0000" in key]) == 2 * 4
 
 
 @pytest.mark.parametrize(("fits", "newest"), [(1, "000002"), (2, "000005")])
@@ -136,10 +136,14 @@ def test_composers_own_checkpoints_in_a_bucket_are_taken_over(folder, bucket):
 
 
 def test_a_curriculum_runs_and_exports_from_a_bucket(tmp_path, bucket):
-    file = files.write(tmp_path, files.stage("a", "5ba"), save_folder=bucket.url, save_interval="auto")
+    export = {"safetensors": f"{bucket.url}/out/w.safetensors"}
+    file = files.write(tmp_path, files.stage("a", "5ba"), save_folder=bucket.url, save_interval="auto", export=export)
     assert in_fork(lambda: (files.logged(file).steps, files.logged(file).steps)) == ([0, 1, 2, 3, 4], [])
     assert in_fork(lambda: files.command("export", bucket.url, tmp_path / "w.safetensors").exit_code) == 0
-    assert (tmp_path / "w.safetensors").exists() and not (tmp_path / "run").exists()
+    assert bucket.get("out/w.safetensors") == (tmp_path / "w.safetensors").read_bytes()
+    assert not (tmp_path / "run").exists()
+    refused = files.command("run", file, "export.safetensors=oci://bucket/w.safetensors")
+    assert refused.exit_code == 1 and "export.safetensors" in refused.output and "at oci://" in refused.output
 
 
 def test_a_mounted_bucket_holds_a_run(mount):

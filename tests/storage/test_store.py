@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from composer_ft import CheckpointError, ResumeWarning
-from composer_ft.checkpoint import manifest
+from composer_ft.storage import manifest
 from composer_ft.testing import Kill, KillTest
 from tests import parts
 from tests.parts import Log, assert_same, crash
@@ -49,6 +49,7 @@ def flip_a_bit(path):
         ("manifests/000003.json", flip_a_bit),
     ],
 )
+@pytest.mark.quick
 def test_the_newest_good_checkpoint_is_used_and_named(folder, pattern, damage):
     crash(script, folder, after=7)
     damage(*folder.glob(pattern))
@@ -74,6 +75,7 @@ def test_a_damaged_checkpoint_does_not_count_as_one_that_is_kept(folder):
         lambda folder: shutil.rmtree(folder / "manifests"),
     ],
 )
+@pytest.mark.quick
 def test_without_a_good_checkpoint_the_run_stops_and_never_starts_over(folder, damage):
     crash(script, folder, after=7)
     damage(folder)
@@ -99,7 +101,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(folder, monkeypatch)
         script(folder, Log())
 
 
-def test_a_damaged_fit_end_stops_the_run_and_names_the_way_on(folder):
+def test_a_damaged_fit_end_stops_the_run_and_names_the_fix(folder):
     crash(script, folder, after=13, fits=2)
     flip_a_bit(*folder.glob("*/ep2-ba10-*.pt"))
     with pytest.raises(CheckpointError, match="keep_fit_ends=False"):
@@ -109,10 +111,11 @@ def test_a_damaged_fit_end_stops_the_run_and_names_the_way_on(folder):
 
 def test_a_write_that_the_disk_refuses_leaves_the_last_checkpoint_whole(folder):
     crash(script, folder, after=5)
-    files, limits = parts.files_in(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+    files = parts.files_in(folder)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (9000, limits[1]))
     try:
-        with pytest.raises(CheckpointError, match=r"Cannot write checkpoint 3 .*Checkpoint 2 is whole"):
+        with pytest.raises(CheckpointError, match=r"Cannot write checkpoint 3 .*Checkpoint 2 is intact"):
             script(folder, Log())
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -139,7 +142,7 @@ def test_retention_holds_across_restarts_and_torn_writes_go(tmp_path, keep_fit_e
         return batches, len(manifests(folder)), len(list(folder.iterdir())), (folder / "latest-rank0.pt").resolve().name
 
     outcome = KillTest(listing, tmp_path).check(*(Kill("write", count) for count in (1, 4, 5, 6, 9)))
-    assert outcome.returned == (kept, len(kept), len(kept) + 5, "ep4-ba20-rank0.pt")
+    assert outcome.returned == (kept, len(kept), 2 * len(kept) + 5, "ep4-ba20-rank0.pt")
 
 
 def test_a_folder_can_be_moved_and_its_link_is_never_trusted(tmp_path):
@@ -168,4 +171,4 @@ def test_fit_ends_that_pile_up_are_pointed_out(folder):
     with pytest.warns(ResumeWarning, match="end checkpoints of 20 fits") as caught:
         for _ in range(22):
             trainer.fit(duration="1ba")
-    assert len([each for each in caught if each.category is ResumeWarning]) == 1
+    assert len([warning for warning in caught if warning.category is ResumeWarning]) == 1

@@ -125,7 +125,7 @@ def test_a_module_that_hangs_is_ended(home):
         ("torchrun --nproc-per-node 2 train.py", "--nproc N"),
         ("python -m composer -n 2 train.py", "--nproc N"),
         ("composer-ft run toy.yaml", "the curriculum itself"),
-        ("bash train.sh", "cannot steer `bash`"),
+        ("bash train.sh", "cannot run `bash`"),
         ("/other/bin/python train.py", "/other/bin/python -m composer_ft drill"),
         ("python -O train.py", "interpreter's options"),
         ("python train.py", "There is no train.py"),

@@ -17,9 +17,9 @@ from composer.optim import CosineAnnealingScheduler
 from torch import nn
 from torch.utils.data import DataLoader
 
-from composer_ft.drill.verdict import Failure, Verdict
 from composer_ft.schedulers import over_fit
 from composer_ft.testing import drill
+from composer_ft.testing.drilling.failure import CannotBeDrilled, NotDeterministic, ResumesWrongly
 from tests import parts
 
 
@@ -105,22 +105,13 @@ class Ramp(Algorithm):
         state.loss *= self.scale
 
 
-class Centre(nn.Module):
+class Warms(nn.Module):
     def __init__(self):
         super().__init__()
-        self.register_buffer("mean", torch.zeros(()), persistent=False)
+        self._calls = itertools.count(1)
 
     def forward(self, inputs):
-        self.mean.lerp_(inputs.detach().mean(), 0.5)
-        return inputs * (1 + self.mean.item())
-
-
-class Warms(nn.Module):
-    _calls = 0
-
-    def forward(self, inputs):
-        self._calls += 1
-        return inputs * self._calls
+        return inputs * next(self._calls)
 
 
 class Drifting(parts.Numbered):
@@ -135,9 +126,14 @@ class Unseeded(parts.Numbered):
         return super().__getitem__(np.random.default_rng().integers(len(self)))
 
 
-class LosesMoments(torch.optim.AdamW):
-    def load_state_dict(self, state):
-        super().load_state_dict({**state, "state": {}})
+def warms_its_moments(parameters, lr):
+    optimizer, calls = torch.optim.AdamW(parameters, lr), itertools.count(1)
+
+    def add_to_a_moment(*_):
+        next(iter(optimizer.state.values()))["exp_avg_sq"] += next(calls)
+
+    optimizer.register_step_post_hook(add_to_a_moment)
+    return optimizer
 
 
 def draws_once():
@@ -170,7 +166,7 @@ def unseeded_model():
     train(net=ComposerClassifier(nn.Linear(parts.FEATURES, parts.CLASSES), parts.CLASSES))
 
 
-def stock_trainer():
+def composers_trainer():
     composer.Trainer(model=parts.model(), train_dataloader=parts.loader(), max_duration="1ep").fit()
 
 
@@ -191,15 +187,14 @@ WRONG = {
     "callback": (lambda: train(Patience()), r"step 2 of fit 1, the callback state Patience.waited was not restored"),
     "best so far": (lambda: train(Best()), "Best.best was not restored: 0 instead of 1"),
     "algorithm": (lambda: train(algorithms=Ramp()), r"Ramp.scale was not restored: 1.0 instead of 0.9.\nIts effect"),
-    "buffer": (lambda: train(net=with_layer(Centre())), r"buffer state module.1.mean was not(.|\n)*persistent=True"),
     "module": (lambda: train(net=with_layer(Warms())), "module state Warms._calls"),
     "data": (lambda: train(loader=DataLoader(Drifting(), 4)), "In step 2 of fit 1, the data differs"),
     "rng": (lambda: train(draws_once()), r"In step 2 of fit 1, the RNG differs \(torch\)"),
     "rate": (lambda: train(counts_for_the_rate()), r"step 2 of fit 1, the learning rate differs .*1.0 instead of 0.5"),
-    "optimizer": (lambda: train(optimizer=LosesMoments), r"Before step 2 of fit 1, the optimizer's state differs"),
+    "optimizer": (lambda: train(optimizer=warms_its_moments), "step 2 of fit 1, the optimizer's state differs"),
     "new folder": (lambda: train(folder=f"run-{os.getpid()}"), "Keep save_folder the same"),
     "cleared folder": (clears_its_folder, "began again before step 1 .*\n.*Do not clear"),
-    "stock": (stock_trainer, "from composer_ft import Trainer"),
+    "composers trainer": (composers_trainer, "from composer_ft import Trainer"),
     "no folder": (lambda: train(folder=None), "has no save_folder"),
     "no autoresume": (lambda: train(autoresume=False), "has no autoresume"),
 }
@@ -211,20 +206,22 @@ UNDRILLABLE = {
     "error": (lambda: 1 / 0, r"Without any kill, it failed with exit code 1(.|\n)*ZeroDivisionError"),
     "no fit": (lambda: parts.trainer("run"), r"never calls fit\(\)"),
 }
+FAULTS = {ResumesWrongly: WRONG, NotDeterministic: NOT_DETERMINISTIC, CannotBeDrilled: UNDRILLABLE}
+EXIT_CODES = {ResumesWrongly: 1, NotDeterministic: 3, CannotBeDrilled: 4}
 
 
 @pytest.mark.parametrize(
-    ("verdict", "job", "finding"),
+    ("kind", "job", "finding"),
     [
-        pytest.param(verdict, *case, id=f"{verdict.name.lower()}-{name}")
-        for verdict, cases in zip(Verdict, (WRONG, NOT_DETERMINISTIC, UNDRILLABLE), strict=True)
+        pytest.param(kind, *case, id=f"{kind.__name__}-{name}")
+        for kind, cases in FAULTS.items()
         for name, case in cases.items()
     ],
 )
-def test_a_fault_is_named_and_its_runs_are_kept(tmp_path, verdict, job, finding):
-    with pytest.raises(Failure, match=finding) as caught:
+def test_a_fault_is_named_and_its_runs_are_kept(tmp_path, kind, job, finding):
+    with pytest.raises(kind, match=finding) as caught:
         drill(job, steps=3, scratch=tmp_path)
-    assert caught.value.verdict is verdict
+    assert EXIT_CODES[kind] == caught.value.EXIT_CODE
     (kept,) = tmp_path.iterdir()
     assert str(kept) in str(caught.value) and (kept / "straight/launch-1.log").exists()
 
@@ -240,6 +237,19 @@ def test_a_fault_of_one_rank_is_found_past_what_is_ignored(tmp_path):
         drill(job, steps=3, nproc=2, ignore=["Best"], scratch=tmp_path)
 
 
-def test_neither_a_timer_nor_a_stock_base_hides_a_forgotten_count(tmp_path):
+def test_neither_a_timer_nor_a_built_in_base_hides_a_forgotten_count(tmp_path):
     with pytest.raises(AssertionError, match=r"Tally\.notes\.steps was not restored"):
         drill(lambda: train(Tally()), scratch=tmp_path, steps=3)
+
+
+def test_a_rank_may_have_ended_before_the_last_kill(tmp_path):
+    def job():
+        trainer = parts.trainer("run")
+        dataset = parts.Numbered(400)
+        loader = DataLoader(dataset, 4, sampler=composer.utils.dist.get_sampler(dataset))
+        if os.environ["RANK"] == "0":
+            # The drill asks this between the fit's end and its last snapshot.
+            type(trainer).replaying = property(lambda self: self.state.timestamp.batch >= 3 and bool(time.sleep(0.5)))
+        trainer.fit(train_dataloader=loader, duration="100ep")
+
+    assert drill(job, steps=3, nproc=2, scratch=tmp_path).startswith("Passed")

@@ -1,6 +1,9 @@
 """The harness has to fail when a resume is wrong."""
 
+import multiprocessing
+import os
 import shutil
+import signal
 import time
 
 import pytest
@@ -8,6 +11,7 @@ import torch
 from composer.core import Callback
 
 from composer_ft.testing import Kill, KillTest
+from composer_ft.testing.harness.job import Job
 from tests import parts
 
 
@@ -70,7 +74,11 @@ def test_a_script_that_hangs_is_ended(tmp_path):
         KillTest(lambda folder, probe: time.sleep(600), tmp_path, timeout=0.5).check()
 
 
-def test_a_kill_in_a_write_leaves_a_torn_file(tmp_path):
+@pytest.mark.parametrize("delay", [0, 0.3])
+def test_a_kill_in_a_write_leaves_a_torn_file(tmp_path, monkeypatch, delay):
+    save = torch.save
+    monkeypatch.setattr(torch, "save", lambda *args, **kwargs: time.sleep(delay) or save(*args, **kwargs))
+
     def sizes_at_start(folder, probe):
         sizes = [path.stat().st_size for path in parts.payloads(folder)]
         script(folder, probe)
@@ -82,3 +90,39 @@ def test_a_kill_in_a_write_leaves_a_torn_file(tmp_path):
 def test_a_sweep_counts_its_failures(tmp_path):
     with pytest.raises(AssertionError, match="1 of 2 points failed"):
         KillTest(starts_over, tmp_path).sweep([Kill("batch_end", 1), Kill("batch_end", 3)])
+
+
+@pytest.mark.parametrize("options", [{"ranks": 0}, {"ranks": -1}, {"ranks": 1.5}, {"timeout": 0}])
+def test_bad_arguments_are_refused(tmp_path, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        KillTest(script, tmp_path, **options)
+
+
+def test_a_kill_of_a_rank_that_is_not_there_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="ranks=1"):
+        KillTest(script, tmp_path).check(Kill("batch_end", rank=1))
+
+
+@pytest.mark.parametrize("forks", [0, 1])
+def test_a_failed_fork_ends_the_ranks_and_spares_the_caller(forks):
+    def caller():
+        os.setsid()  # So that a fault reaches no other process.
+        fork = os.fork
+        left = iter(range(forks))
+
+        def failing_fork():
+            if next(left, None) is None:
+                raise BlockingIOError
+            return fork()
+
+        os.fork = failing_fork
+        job = Job(lambda rank: time.sleep(20), 2, None, None)
+        with pytest.raises(BlockingIOError):
+            job.__enter__()
+        assert [process.exitcode for process in job.processes] == [-signal.SIGKILL] * forks
+        job.__exit__()
+
+    process = multiprocessing.get_context("fork").Process(target=caller)
+    process.start()
+    process.join()
+    assert process.exitcode == 0

@@ -1,5 +1,5 @@
 # kubectl apply -f yamls/deploy/kubernetes-job.yaml
-# docs/deploy.md says what to change.
+# "Deploy" in docs/guides/preemption.md says what to change.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -11,7 +11,7 @@ spec:
     rules:  # The first match decides.
       - action: Ignore  # Evicted, preempted or drained, whatever the exit code.
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
-      - action: Ignore  # Saved and stopped.
+      - action: Ignore  # Stopped, stalled, or without its storage. The run itself caps futile restarts.
         onExitCodes: {containerName: train, operator: In, values: [75]}
       - action: FailJob  # A mistake in the file (1) or the command (2), which a restart would repeat.
         onExitCodes: {containerName: train, operator: In, values: [1, 2]}
@@ -23,7 +23,8 @@ spec:
         - name: train
           image: my-training-image:1
           # No shell in front: only PID 1 gets the SIGTERM.
-          command: [composer-ft, run, /app/curriculum.yaml, --nproc, "4", save_folder=/runs/my-run]
+          command: [composer-ft, run, /app/curriculum.yaml, --nproc, "4", hang_timeout=20min,
+                    max_attempts_without_progress=10, notice=120, save_folder=/runs/my-run]
           resources:
             requests: {cpu: "16", memory: 64Gi}
             limits: {memory: 64Gi, nvidia.com/gpu: 4}  # As many GPUs as --nproc.

@@ -1,5 +1,5 @@
 # From the root of a clone: sky jobs launch yamls/deploy/skypilot.yaml
-# docs/deploy.md says what to change.
+# "Deploy" in docs/guides/preemption.md says what to change.
 name: my-run
 workdir: .
 
@@ -24,4 +24,4 @@ setup: |
 
 run: |
   ~/train-env/bin/composer-ft run curriculum.yaml --nproc "$SKYPILOT_NUM_GPUS_PER_NODE" \
-    save_folder=/runs/my-run spot_notices=gcp
+    save_folder=/runs/my-run spot_notices=gcp hang_timeout=20min max_attempts_without_progress=10

@@ -1,6 +1,6 @@
 #!/bin/bash
 # sbatch yamls/deploy/slurm.sbatch
-# docs/deploy.md says what to change.
+# "Deploy" in docs/guides/preemption.md says what to change.
 #SBATCH --job-name=my-run
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
@@ -16,7 +16,8 @@
 trap 'kill -TERM $! 2>/dev/null' TERM USR1
 
 # Not under srun, which answers a SIGTERM by sending its tasks SIGKILL.
-composer-ft run curriculum.yaml --nproc 4 save_folder="$SLURM_SUBMIT_DIR/runs/my-run" &
+composer-ft run curriculum.yaml --nproc 4 save_folder="$SLURM_SUBMIT_DIR/runs/my-run" \
+    hang_timeout=20min max_attempts_without_progress=10 notice=120 &
 
 # Each signal cuts a wait short.
 while kill -0 $! 2>/dev/null; do wait $!; done

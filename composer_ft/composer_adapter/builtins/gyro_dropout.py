@@ -1,4 +1,4 @@
-"""GyroDropout puts its layers into the model at the first ``FIT_START``, and they keep their masks in no buffer."""
+"""Save and restore GyroDropout's layers, which it adds at the first ``FIT_START`` and whose masks are no buffers."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import torch
 from composer.core import State
 from composer.utils import module_surgery
 
-from composer_ft._composer.algorithms import is_composers
-from composer_ft.checkpoint.optimizer import bare_model
+from composer_ft.checkpoint.state.parameters import bare_model
+from composer_ft.composer_adapter.internals.algorithms import is_composers
 
 _LAYER = "GyroDropoutLayer"
 _CHOICES = ("p", "sigma", "tau")
@@ -19,22 +19,25 @@ Layers = dict[str, dict[str, Any]]
 
 
 def capture(model: torch.nn.Module) -> Layers:
-    layers = ((path, each) for path, each in model.named_modules() if is_composers(each, _LAYER))
-    return {path: {name: getattr(each, name) for name in (*_ARGUMENTS, *_MASKS, *_COUNTS)} for path, each in layers}
+    layers = ((path, layer) for path, layer in model.named_modules() if is_composers(layer, _LAYER))
+    return {path: {name: getattr(layer, name) for name in (*_ARGUMENTS, *_MASKS, *_COUNTS)} for path, layer in layers}
 
 
 def restore(state: State, saved: Layers, may_add_layers: bool) -> None:
-    model = bare_model(state)
-    if saved and may_add_layers:
+    """Give the saved masks to each layer whose arguments are unchanged."""
+    if not saved:
+        return
+    model = bare_model(state.model)
+    if may_add_layers:
         _add_layers(model, saved)
-    for path, layer in model.named_modules() if saved else ():
+    for path, layer in model.named_modules():
         values = saved.get(path)
         if values and is_composers(layer, _LAYER) and all(getattr(layer, name) == values[name] for name in _CHOICES):
             vars(layer).update(values, **{name: state.device.tensor_to_device(values[name]) for name in _MASKS})
 
 
 def _add_layers(model: torch.nn.Module, saved: Layers) -> None:
-    """A finished fit has no ``FIT_START``."""
+    """Replace the dropout layers as GyroDropout would, since a skipped fit has no ``FIT_START``."""
     from composer.algorithms.gyro_dropout.gyro_dropout import GyroDropoutLayer  # Slow, so only when it is needed.
 
     paths = {module: path for path, module in model.named_modules()}

@@ -1,22 +1,22 @@
-"""Set-ups of Composer's callbacks that a restart cannot repeat, each with its cure."""
+"""Find the configurations of Composer's callbacks that a restart cannot repeat, and name the fix for each."""
 
 from typing import Any
 
 from composer.core import Event, State, TimeUnit
 
-from composer_ft import _composer
-from composer_ft._composer.algorithms import is_composers
+from composer_ft.composer_adapter.internals.algorithms import is_composers
+from composer_ft.composer_adapter.internals.timing import interval_of
 
 _IN_THE_CONSTRUCTOR = (Event.INIT, Event.BEFORE_LOAD, Event.AFTER_LOAD)
 
 
-def doubts(state: State) -> list[str]:
-    return [f"{type(each).__name__} {doubt}" for each in state.callbacks if (doubt := _doubt(each))]
+def exactness_warnings(state: State) -> list[str]:
+    return [f"{type(callback).__name__} {problem}" for callback in state.callbacks if (problem := _problem(callback))]
 
 
-def _doubt(callback: Any) -> str | None:
+def _problem(callback: Any) -> str | None:
     if is_composers(callback, "Generate") and callback.generate_kwargs.get("do_sample") is not False:
-        interval = _composer.interval_of(callback.check_interval)
+        interval = interval_of(callback.check_interval)
         if interval is not None and interval.unit is TimeUnit.SECOND:
             return "may sample at times that the wall clock sets: give its interval in batches, or do_sample=False"
     if is_composers(callback, "LoadCheckpoint") and not (
@@ -27,5 +27,5 @@ def _doubt(callback: Any) -> str | None:
     if is_composers(callback, "MemorySnapshot", "OOMObserver") and callback.folder_name and not callback.overwrite:
         return f"refuses to start once {callback.folder_name} holds a file: pass overwrite=True"
     if is_composers(callback, "MLPerfCallback"):
-        return "refuses to start once its result file exists: give it another index at each start"
+        return "refuses to start once its result file exists: give it another index at each restart"
     return None

@@ -1,24 +1,20 @@
-"""The insides of Composer's own algorithms and callbacks."""
+"""Recognise Composer's built-in algorithms and callbacks without importing them."""
 
 import functools
 from typing import Any
 
-SEQ_LENGTH_WARMUP_HAS_REHEARSED = "_activated"
+SEQ_LENGTH_WARMUP_FLAG = "_activated"
 
 
-def composer_names(hook: Any) -> frozenset[str]:
-    """The classes of Composer that ``hook`` is an instance of.
+def is_composers(hook: Any, *names: str) -> bool:
+    """Whether ``hook`` is an instance of one of the named classes of Composer.
 
     They go by name, because importing ``composer.algorithms`` imports transformers, which takes seconds.
     """
     kind: type = type(hook)
-    return _composer_names(kind)
+    return not _composer_names(kind).isdisjoint(names)
 
 
 @functools.lru_cache(maxsize=1024)
 def _composer_names(kind: type) -> frozenset[str]:
-    return frozenset(each.__name__ for each in kind.__mro__ if each.__module__.startswith("composer."))
-
-
-def is_composers(hook: Any, *names: str) -> bool:
-    return not composer_names(hook).isdisjoint(names)
+    return frozenset(base.__name__ for base in kind.__mro__ if base.__module__.startswith("composer."))

@@ -1,4 +1,4 @@
-"""Clocks, schedulers and intervals."""
+"""Read the private parts of Composer's clock, schedulers and intervals."""
 
 import contextlib
 import types
@@ -14,8 +14,10 @@ convert_time = composer_schedulers._convert_time
 
 @contextlib.contextmanager
 def other_clock(state: Any, timestamp: Timestamp, end: Time | None, epoch_length: int | None) -> Iterator[None]:
+    """Within the block, ``state`` shows another time, ``max_duration`` and epoch length."""
     real = state.timestamp, state._max_duration, state._dataloader_len
-    state.timestamp, state._max_duration = timestamp, end
+    state.timestamp = timestamp
+    state._max_duration = end
     state._dataloader_len = None if epoch_length is None else Time.from_batch(epoch_length)
     try:
         yield
@@ -40,17 +42,6 @@ def scheduler_function(scheduler: LRScheduler) -> Callable[..., float] | None:
     return None if cell is None else cell.cell_contents
 
 
-def scheduler_parts(scheduler: LRScheduler) -> dict[str, Any]:
-    """What a ``SequentialLR`` or ``ChainedScheduler`` was built from."""
-    return {
-        name: getattr(scheduler, f"_{name}") for name in ("schedulers", "milestones") if hasattr(scheduler, f"_{name}")
-    }
-
-
-def refresh_last_lr(scheduler: LRScheduler) -> None:
-    scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
-
-
 def interval_of(is_due: Any) -> Time | None:
     """The interval behind a function that Composer made from a time string."""
     cell = _closure_cell(is_due, "time_interval")
@@ -58,5 +49,5 @@ def interval_of(is_due: Any) -> Time | None:
 
 
 def last_batch_due(is_due: Any) -> types.CellType | None:
-    """Where such a function remembers its last batch, so as not to evaluate it again at the fit's end."""
+    """The cell in which an interval function keeps its last batch, so as not to be due again at the fit's end."""
     return _closure_cell(is_due, "last_batch_seen")

@@ -1,20 +1,19 @@
-"""``FileLogger``: a restart appends, and marks the values of lost steps. What the job printed stays as it is."""
+"""Resume a ``FileLogger``. What the job printed stays as it is."""
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from composer.core import State
-from composer.loggers import FileLogger, Logger
+from composer.loggers import FileLogger
 from composer.utils import format_name_with_dist
 
-from composer_ft._composer import loggers as insides
-from composer_ft.loggers.backend import CLOCK_KEY, OrderedBackend, Setting
-from composer_ft.notices import say
+from composer_ft.composer_adapter.internals import loggers
+from composer_ft.composer_adapter.loggers.backend import CLOCK_KEY, OrderedLoggerBackend, RunContext
+from composer_ft.utils.logging import log_info
 
 _VALUE = re.compile(rb"\[metric\]\[batch=(\d+)\]: (.*?)(?:: |$)")
 _UNDONE = b"[undone]"
@@ -22,40 +21,59 @@ _UNDONE = b"[undone]"
 _CHUNK = 1 << 16
 
 
-class File(OrderedBackend):
-    def __init__(self, logger: FileLogger, note: dict[str, Any], setting: Setting) -> None:
-        super().__init__(logger, note, setting)
-        given, remote = (insides.as_given(logger, name) for name in ("filename_format", "remote_file_name_format"))
+class File(OrderedLoggerBackend):
+    """Appends to the same file at each attempt, and retags the metrics of lost steps as ``[undone]``."""
 
-        def path(number: int) -> Path:
-            return Path(format_name_with_dist(_numbered(given, number), setting.run_name))
-
-        # Composer keeps this flag in a tuple, by a slip.
-        overwrites = logger.overwrite in (True, (True,)) and not setting.has_checkpoints
-        number = self.claim_number(str(path(1)), lambda each: not overwrites and path(each).is_file())
-        if number > 1 and not self.goes_on:
-            say(f"{path(1)} is another run's log, so this one goes to {path(number)}.")
-        if self.goes_on and not _prepare_to_append(path(number)):
-            closed, self.goes_on = path(number), False
-            number = self.note["number"] = next(each for each in count(number + 1) if not path(each).exists())
-            say(f"{closed} cannot be appended to, so the log goes on in {path(number)}.")
-        self._path = path(number)
-        logger.filename_format, logger.remote_file_name_format = _numbered(given, number), _numbered(remote, number)
-        self._waiting: dict[str, Any] | None = {} if self.goes_on else None
-        """Hyperparameters, which a start that has nothing else to say must not repeat."""
-        self.replace("init", self._init)
+    def __init__(self, logger: FileLogger, entry: dict[str, Any], context: RunContext) -> None:
+        super().__init__(logger, entry, context)
+        self._path = Path()
+        self._waiting: dict[str, Any] | None = None
+        """Hyperparameters that are held back, so that an attempt which logs nothing else does not repeat them."""
+        self._has_tried = False
         self.replace("log_hyperparameters", self._log_hyperparameters)
 
-    def go_back(self, step: int | None) -> None:
+    def claim(self) -> None:
+        logger = self.logger
+        context = self.context
+        given = loggers.as_given(logger, "filename_format")
+
+        def path(number: int) -> Path:
+            return Path(format_name_with_dist(_numbered(given, number), context.run_name))
+
+        # Composer keeps this flag in a tuple, by a slip.
+        overwrites = logger.overwrite in (True, (True,)) and not context.is_restart and not self.is_copy
+        number = self.claim_number(path(1), lambda number: not overwrites and path(number).is_file())
+        if number > 1 and not self.resumes:
+            log_info(f"{path(1)} is another run's log, so this one goes to {path(number)}.")
+        if self.resumes and not _prepare_to_append(path(number)):
+            closed = path(number)
+            self.resumes = False
+            number = next(later for later in count(number + 1) if not path(later).exists())
+            self.entry["number"] = number
+            log_info(f"{closed} cannot be appended to, so the log continues in {path(number)}.")
+        self._path = path(number)
+        logger.filename_format = _numbered(given, number)
+        logger.remote_file_name_format = _numbered(loggers.as_given(logger, "remote_file_name_format"), number)
+        self._waiting = {} if self.resumes else None
+
+    def open(self, init: Callable[[], None]) -> None:
+        if self._has_tried and self.logger.file is not None:
+            return  # The last try has opened the file, and then failed to write.
+        self._has_tried = True
+        with loggers.appending_to_files() if self.resumes else contextlib.nullcontext():
+            init()
+
+    def roll_back(self, step: int | None) -> None:
         self.flush()
         if self._path.is_file():
             with self._path.open("r+b") as file:
                 self._mark_lost_values(file, step)
-        waiting, self._waiting = self._waiting, None
+        waiting = self._waiting
+        self._waiting = None
         self._log_hyperparameters(waiting or {})
 
     def send(self, metrics: dict[str, Any], step: int | None) -> None:
-        insides.end_line(self.logger)
+        loggers.end_line(self.logger)
         super().send(metrics, step)
 
     def flush(self) -> None:
@@ -63,22 +81,21 @@ class File(OrderedBackend):
             self.logger.file.flush()
             os.fsync(self.logger.file.fileno())
 
-    def _init(self, state: State, logger: Logger) -> None:
-        with insides.appending_to_files() if self.goes_on else contextlib.nullcontext():
-            self.stock("init")(state, logger)
-
     def _log_hyperparameters(self, values: dict[str, Any]) -> None:
         if self._waiting is None:
-            self.stock("log_hyperparameters")(values)
+            loggers.original(self.logger, "log_hyperparameters")(values)
         else:
             self._waiting.update(values)
 
     def _mark_lost_values(self, file: BinaryIO, saved: int | None) -> None:
-        lost, kept = [], []
+        """Retag the values after step ``saved``, and note those that the step has already."""
+        lost = []
+        kept = []
         for offset, line in _lines_from_the_end(file):
             if (found := _VALUE.match(line)) is None:
                 continue
-            step, key = int(found[1]), found[2].decode(errors="replace")
+            step = int(found[1])
+            key = found[2].decode(errors="replace")
             is_torn = step == saved and not line.endswith(b" ")
             if saved is None or step > saved or is_torn:
                 lost.append(offset)
@@ -93,7 +110,7 @@ class File(OrderedBackend):
 
 
 def _prepare_to_append(path: Path) -> bool:
-    """End the line that a kill has torn. Some mounts of buckets open no existing file for writing."""
+    """End a line that a kill has torn. Return False if the file cannot be reopened, as in some mounted buckets."""
     if not path.is_file():
         return True
     try:
@@ -112,12 +129,14 @@ def _numbered(name: str, number: int) -> str:
 
 
 def _lines_from_the_end(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Each line with its offset."""
-    end, rest = file.seek(0, os.SEEK_END), b""
+    """Yield each line with its offset, last line first."""
+    end = file.seek(0, os.SEEK_END)
+    rest = b""
     while end:
         start = file.seek(max(end - _CHUNK, 0))
         text = file.read(end - start) + rest
-        offset, end = start + len(text) + 1, start
+        offset = start + len(text) + 1
+        end = start
         rest, *lines = text.split(b"\n")
         for line in reversed(lines):
             offset -= len(line) + 1

@@ -1,43 +1,58 @@
-"""What Composer's hooks remember, but leave out of their ``state_dict``."""
+"""Capture and restore the state of hooks, with what Composer's own remember but leave out of their ``state_dict``."""
 
+import copy
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
-from composer_ft import _composer
-from composer_ft._composer.algorithms import SEQ_LENGTH_WARMUP_HAS_REHEARSED, composer_names, is_composers
+from composer_ft.checkpoint.state.hooks import Pairs, Saved
+from composer_ft.composer_adapter.internals.algorithms import SEQ_LENGTH_WARMUP_FLAG, is_composers
+from composer_ft.composer_adapter.internals.timing import last_batch_due
+from composer_ft.torch_utils.equality import first_difference
 
 _ATTRIBUTES = {
     "ActivationMonitor": ("last_train_time_value_logged",),
     "EarlyStopper": ("best", "best_occurred"),
     "Generate": ("last_generate_batch",),
     "ImageVisualizer": ("last_train_time_value_logged",),
-    # It rehearses one step on its first batch, which draws random numbers.
-    "SeqLengthWarmup": (SEQ_LENGTH_WARMUP_HAS_REHEARSED,),
+    # It tries out one step on its first batch, which draws random numbers.
+    "SeqLengthWarmup": (SEQ_LENGTH_WARMUP_FLAG,),
     "SpeedMonitor": ("history_samples", "history_tokens", "history_wct", "history_flops"),
 }
-_LAST_DUE, _SAMPLE = "last_batch_due", "sample_input"
+_LAST_DUE = "last_batch_due"
+_SAMPLE = "sample_input"
 _KEY = "composer_ft"
 
 
-def added(hook: Any, state: Any) -> Any:
-    """The hook's own ``state``, with what it leaves out."""
-    return {**state, _KEY: values} if (values := _capture(hook)) else state
+def capture(hooks: Iterable[Any]) -> Saved:
+    return [(type(hook).__qualname__, _state_of(hook)) for hook in hooks]
 
 
-def restore(hook: Any, state: Any) -> Any:
-    """Put back what ``added`` has added, and return the hook's own state."""
-    if isinstance(state, dict) and _KEY in state and _capture(hook):
-        _restore(hook, state[_KEY])
-        return {key: value for key, value in state.items() if key != _KEY}
-    if is_composers(hook, "EarlyStopper"):  # Older checkpoints have its values at the top.
-        _restore(hook, state)
-    return state
+def changed(pairs: Pairs) -> Pairs:
+    """The hooks whose state differs from the saved one."""
+    return [(hook, saved) for hook, saved in pairs if first_difference(_state_of(hook), saved) is not None]
 
 
-def _capture(hook: Any) -> dict[str, Any]:
+def restore(pairs: Pairs, copied: Callable[[Any], Any] = copy.deepcopy) -> None:
+    # A copy, as some keep or edit what they are given. One for all, so that what two of them share stays shared.
+    states = copied([state for _, state in pairs])
+    for (hook, _), state in zip(pairs, states, strict=True):
+        if isinstance(state, dict) and _KEY in state and _hidden_state(hook):
+            _restore_hidden_state(hook, state[_KEY])
+            state = {key: value for key, value in state.items() if key != _KEY}
+        elif is_composers(hook, "EarlyStopper"):  # Older checkpoints have its values at the top.
+            _restore_hidden_state(hook, state)
+        hook.load_state_dict(state)
+
+
+def _state_of(hook: Any) -> Any:
+    state = hook.state_dict()
+    return {**state, _KEY: values} if (values := _hidden_state(hook)) else state
+
+
+def _hidden_state(hook: Any) -> dict[str, Any]:
     values = {name: getattr(hook, name) for name in _attributes(hook)}
     values = {name: list(value) if isinstance(value, deque) else value for name, value in values.items()}
     if (cell := _last_due(hook)) is not None:
@@ -48,7 +63,7 @@ def _capture(hook: Any) -> dict[str, Any]:
     return values
 
 
-def _restore(hook: Any, saved: dict[str, Any]) -> None:
+def _restore_hidden_state(hook: Any, saved: dict[str, Any]) -> None:
     for name in (name for name in _attributes(hook) if name in saved):
         now = getattr(hook, name)
         setattr(hook, name, deque(saved[name], now.maxlen) if isinstance(now, deque) else saved[name])
@@ -59,15 +74,16 @@ def _restore(hook: Any, saved: dict[str, Any]) -> None:
 
 
 def _attributes(hook: Any) -> list[str]:
-    return [name for kind in sorted(composer_names(hook)) for name in _ATTRIBUTES.get(kind, ()) if hasattr(hook, name)]
+    names = (name for kind, of_kind in _ATTRIBUTES.items() if is_composers(hook, kind) for name in of_kind)
+    return [name for name in names if hasattr(hook, name)]
 
 
 def _last_due(hook: Any) -> Any:
-    return _composer.last_batch_due(hook.check_interval) if is_composers(hook, "Generate") else None
+    return last_batch_due(hook.check_interval) if is_composers(hook, "Generate") else None
 
 
 def _as_plain_data(batch: Any) -> Any:
-    """None if it holds anything that the restricted loader might refuse."""
+    """``batch`` in plain containers, or None if it holds anything that the restricted loader might refuse."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):

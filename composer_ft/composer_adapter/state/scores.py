@@ -1,4 +1,4 @@
-"""The evaluation's scores of the weights that are about to be saved."""
+"""Collect the evaluation scores by which ``best_metric`` ranks checkpoints."""
 
 import math
 from typing import Any
@@ -6,33 +6,32 @@ from typing import Any
 import torch
 from composer.core import State
 
-from composer_ft.notices import warn
-from composer_ft.spelling import unknown
+from composer_ft.utils.logging import warn
+from composer_ft.utils.parsing import unknown
 
 
 class Scores:
-    def __init__(self, watched: str | None) -> None:
+    """The scores of the present batch, by ``evaluator/metric``. ``watched`` is the key of ``best_metric``, if any."""
+
+    def __init__(self, state: State, watched: str | None) -> None:
+        self._state = state
         self._watched = watched
         self._batch: int | None = None
         self._values: dict[str, float] = {}
 
-    def begin_fit(self, state: State) -> None:
-        self._values = {}
-        known = [f"{each.label}/{name}" for each in state.evaluators for name in state.eval_metrics.get(each.label, {})]
-        label, _, name = (self._watched or "").rpartition("/")
-        # Another fit may have the evaluator that this one lacks, but all have the same model.
-        is_for_another_fit = label not in [each.label for each in state.evaluators] and label and name
-        if self._watched and self._watched not in known:
-            message = unknown("best_metric", self._watched, known)
-            if known and not is_for_another_fit:
-                raise ValueError(message)
-            warn(f"No checkpoint of this fit can be among the best: {message}")
+    def begin_fit(self, saved: dict[str, float]) -> bool:
+        """Take up the scores ``saved`` by a stop between an evaluation and its save. True if they call for a save."""
+        self._check_watched()
+        self._batch = int(self._state.timestamp.batch)
+        self._values = dict(saved)
+        return self._watched in saved
 
-    def note(self, state: State) -> bool:
+    def note(self) -> bool:
         """Take the scores of the evaluator that has just ended. True if they call for a save."""
-        batch, label = int(state.timestamp.batch), state.dataloader_label
-        if batch != self._batch:
-            self._batch, self._values = batch, {}
+        state = self._state
+        label = state.dataloader_label
+        self._values = self.so_far()
+        self._batch = int(state.timestamp.batch)
         names = {f"{label}/{name}": name for name in state.eval_metrics.get(str(label), {})}
         for key, name in names.items():
             value: Any = state.eval_metric_values.get(name)
@@ -43,15 +42,25 @@ class Scores:
                 raise ValueError(f"best_metric {key!r} is not one number, so checkpoints cannot be ranked by it.")
         return self._watched in names
 
-    def so_far(self, state: State) -> dict[str, float]:
-        return dict(self._values) if self._batch == int(state.timestamp.batch) else {}
+    def so_far(self) -> dict[str, float]:
+        return dict(self._values) if self._batch == int(self._state.timestamp.batch) else {}
 
-    def go_on_with(self, state: State, values: dict[str, float]) -> bool:
-        """After a stop between an evaluation and its save. True if they call for that save."""
-        self._batch, self._values = int(state.timestamp.batch), dict(values)
-        return self._watched in values
-
-    def take(self, state: State) -> dict[str, float]:
-        """Once only, so that two checkpoints of one step do not take two places among the best."""
-        values, self._values = self.so_far(state), {}
+    def take(self) -> dict[str, float]:
+        """Hand out the scores once, so that two checkpoints of one step do not take two places among the best."""
+        values = self.so_far()
+        self._values = {}
         return values
+
+    def _check_watched(self) -> None:
+        """Check that an evaluator of this fit computes the watched score."""
+        state = self._state
+        labels = [evaluator.label for evaluator in state.evaluators]
+        known = [f"{label}/{name}" for label in labels for name in state.eval_metrics.get(label, {})]
+        label, _, name = (self._watched or "").rpartition("/")
+        # Another fit may have the evaluator that this one lacks, but all have the same model.
+        is_for_another_fit = label not in labels and label and name
+        if self._watched and self._watched not in known:
+            message = unknown("best_metric", self._watched, known)
+            if known and not is_for_another_fit:
+                raise ValueError(message)
+            warn(f"No checkpoint of this fit can be among the best: {message}")

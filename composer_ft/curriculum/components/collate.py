@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from composer_ft.curriculum.parts.text import tokenised
-from composer_ft.spelling import unknown
+from composer_ft.curriculum.components.text import tokenised
+from composer_ft.utils.parsing import unknown
 
 _IGNORED = -100
 
 
 @dataclass(frozen=True)
 class ForLanguage:
+    """Collates token ids or texts for a language model."""
+
     tokenizer: Any
     max_seq_len: int
 
@@ -44,6 +46,8 @@ class ForLanguage:
 
 @dataclass(frozen=True)
 class ForClasses:
+    """Collates labelled token ids or texts for a classifier."""
+
     tokenizer: Any
     max_seq_len: int
     labels: Sequence[str]
@@ -51,17 +55,13 @@ class ForClasses:
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
         batch = _empty(self.tokenizer, len(rows), self.max_seq_len)
         for place, row in enumerate(rows):
-            if (
-                not isinstance(row, Mapping)
-                or not row.keys() & {"label", "labels"}
-                or not row.keys() & {"text", "input_ids"}
-            ):
+            keys = set(row) if isinstance(row, Mapping) else set()
+            if not keys & {"label", "labels"} or not keys & {"text", "input_ids"}:
                 raise ValueError(f"a sample needs a label, and text or input_ids, but is {row!r:.80}")
             encoded = row
             if "input_ids" not in row:
-                encoded = self.tokenizer(
-                    row["text"], row.get("text_pair"), truncation=True, max_length=self.max_seq_len
-                )
+                texts = row["text"], row.get("text_pair")
+                encoded = self.tokenizer(*texts, truncation=True, max_length=self.max_seq_len)
             ids = _integers(encoded["input_ids"])[: self.max_seq_len]
             batch["attention_mask"][place, : len(ids)] = 1
             for key in {"input_ids", "attention_mask", "token_type_ids"} & encoded.keys():
@@ -72,7 +72,7 @@ class ForClasses:
 
 
 def class_of(label: Any, labels: Sequence[str]) -> int:
-    """A label is a class's name, or else its number."""
+    """Find the number of a label, which is a class's name or else its number."""
     label = label.item() if isinstance(label, torch.Tensor | np.generic) else label
     if str(label) in labels:
         return labels.index(str(label))

@@ -2,7 +2,6 @@
 
 import copy
 import glob
-from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -12,15 +11,19 @@ import torch
 from composer.utils import dist
 from torch.utils.data import Dataset, IterableDataset
 
-from composer_ft.curriculum.parts import BadArgument, Context, paths, text
-from composer_ft.curriculum.parts.collate import class_of
-from composer_ft.data.delegate import GoesOn
+from composer_ft.curriculum.components import BadArgument, Context, paths, text
+from composer_ft.curriculum.components.collate import class_of
+from composer_ft.data.cursors.delegate import ContinuesAcrossEpochs
 from composer_ft.data.fingerprint import Digested
 from composer_ft.data.identity import fingerprint_of
-from composer_ft.data.libraries import holds_a_lossy_stream
-from composer_ft.spelling import unknown
+from composer_ft.data.libraries import ChecksItsStream, holds_a_lossy_stream
+from composer_ft.utils import liveness
+from composer_ft.utils.parsing import unknown
 
-_FORMATS = ("json", "csv", "parquet", "text", "arrow")
+_TEXT = {"encoding": "utf-8-sig"}
+_CSV = {"keep_default_na": False, "skipinitialspace": True, **_TEXT}  # Or a text that reads "NA" would be missing.
+_FORMATS: dict[str, dict[str, Any]] = {"json": {}, "csv": _CSV, "parquet": {}, "text": _TEXT, "arrow": {}}
+"""The file formats, each with its default arguments for ``load_dataset``."""
 _ROWS_A_READ = 1000
 
 
@@ -37,16 +40,28 @@ def dataset(
     label_column: str = "label",
     load_arguments: dict[str, Any] | None = None,
 ) -> Any:
-    """``path`` is a format, with ``data_files``; or a folder; or a name on the hub."""
-    path, files, options = {"jsonl": "json"}.get(path, path), None, dict(load_arguments or {})
+    """Rows from the ``datasets`` library.
+
+    Args:
+        path: json, csv, parquet, text or arrow, with ``data_files``; a folder; or a name on the hub.
+        data_files: One or more paths or globs.
+        split: The split to read.
+        streaming: Read the rows as a stream, in order.
+        config_name: The dataset's configuration on the hub.
+        text_column: The column with a language model's document, or a classifier's text.
+        text_pair_column: The column with the second text, for a classifier of pairs.
+        input_column: The column with the list of features for ``mlp``.
+        label_column: The column with the label, as a name or a number.
+        load_arguments: More for ``load_dataset``.
+    """
+    path = {"jsonl": "json"}.get(path, path)
+    files = None
+    options = {**_FORMATS.get(path, {}), **(load_arguments or {})}
     if path in _FORMATS:
         if data_files is None:
             raise BadArgument("path", f"{path} needs data_files")
         files = paths.matching(context.folder, data_files, "data_files")
-        data_files = [glob.escape(str(each)) for each in files]
-        options = {"encoding": "utf-8-sig", **options} if path in ("csv", "text") else options
-        if path == "csv":  # Or a text that reads "None" or "NA" would be missing.
-            options = {"keep_default_na": False, "skipinitialspace": True, **options}
+        data_files = [glob.escape(str(file)) for file in files]
     elif (local := paths.existing(context.folder, path)) is not None and local.is_file():
         raise BadArgument("path", f"takes a format, such as json. Did you mean data_files: {path}?")
     else:
@@ -88,7 +103,8 @@ class _Sample:
     """Turns a row into a sample. It has the same shape as ``_Packer``, so that a stream can take either."""
 
     def __init__(self, columns: dict[str, str], as_pair: bool) -> None:
-        self._columns, self._as_pair = columns, as_pair
+        self._columns = columns
+        self._as_pair = as_pair
 
     def add(self, row: dict[str, Any], waiting: list[Any]) -> None:
         waiting.append(row)
@@ -102,8 +118,12 @@ class _Sample:
 
 
 class _Packer:
+    """Tokenises a stream's rows, and cuts the tokens into samples of one length."""
+
     def __init__(self, tokenizer: Any, column: str, length: int) -> None:
-        self._tokenizer, self._column, self._length = tokenizer, column, length
+        self._tokenizer = tokenizer
+        self._column = column
+        self._length = length
 
     def add(self, row: dict[str, Any], waiting: list[int]) -> None:
         if row[self._column]:
@@ -112,13 +132,16 @@ class _Packer:
     def take(self, waiting: list[int]) -> dict[str, torch.Tensor] | None:
         if len(waiting) < self._length:
             return None
-        ids, waiting[: self._length] = torch.tensor(waiting[: self._length]), []
+        ids = torch.tensor(waiting[: self._length])
+        waiting[: self._length] = []
         return {"input_ids": ids, "labels": ids.clone()}
 
 
 class _Rows(Dataset[Any], Digested):
     def __init__(self, rows: datasets.Dataset, sample: _Sample) -> None:
-        self._rows, self._sample, self.digest = rows, sample, fingerprint_of(rows)
+        self._rows = rows
+        self._sample = sample
+        self.digest = fingerprint_of(rows)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -127,22 +150,34 @@ class _Rows(Dataset[Any], Digested):
         return self._sample.of(self._rows[index])
 
 
-class _Source:
-    """Hides the stream from the trainer, which would doubt its state. That is used only if it is whole."""
-
-    __slots__ = ("is_whole", "reading", "rows")
-
+class _Source(ChecksItsStream):
     def __init__(self, rows: Any) -> None:
-        self.rows, self.reading, self.is_whole = rows, rows, not holds_a_lossy_stream(rows)
+        self.rows = rows
+        self.reading = rows
+        self.is_whole = not holds_a_lossy_stream(rows)
+
+    def read_from(self, state: dict[str, Any] | None, seen: int) -> Iterator[Any]:
+        """Read the rows after the first ``seen``. Where the library's ``state`` is exact, those are not read again."""
+        # A copy, as the library's stream would start every later pass from the state that it was once given.
+        self.reading = copy.deepcopy(self.rows)
+        if self.is_whole and state is not None:
+            self.reading.load_state_dict(state)
+            seen = 0
+        rows = iter(self.reading)
+        for _ in islice(rows, seen):
+            liveness.tick()
+        return rows
 
 
-class _Stream(IterableDataset[Any], Digested, GoesOn):
+class _Stream(IterableDataset[Any], Digested, ContinuesAcrossEpochs):
     """The rows in their order, dealt out to the ranks in turn."""
 
     def __init__(self, rows: Any, files: list[Any] | None, maker: _Sample | _Packer) -> None:
-        self._source, self._maker = _Source(rows), maker
+        self._source = _Source(rows)
+        self._maker = maker
         self.digest = paths.digest_of_sizes(None, files) if files else f"{rows.num_shards} shards"
-        self._rank, self._ranks = dist.get_global_rank(), dist.get_world_size()
+        self._rank = dist.get_global_rank()
+        self._ranks = dist.get_world_size()
         self._seen = 0
         self._waiting: list[Any] = []
         self._loaded: dict[str, Any] | None = None
@@ -157,14 +192,11 @@ class _Stream(IterableDataset[Any], Digested, GoesOn):
         self._loaded = state
 
     def __iter__(self) -> Iterator[Any]:
-        source, loaded, self._loaded = self._source, self._loaded or {"rows": None, "seen": 0, "waiting": []}, None
-        self._seen, self._waiting = loaded["seen"], list(loaded["waiting"])
-        # A copy, as the library's stream would start every later pass from the state that it was once given.
-        source.reading = copy.deepcopy(source.rows)
-        if seeks := source.is_whole and loaded["rows"] is not None:
-            source.reading.load_state_dict(loaded["rows"])
-        rows = iter(source.reading)
-        deque(islice(rows, 0 if seeks else self._seen), maxlen=0)
+        loaded = self._loaded or {"rows": None, "seen": 0, "waiting": []}
+        self._loaded = None
+        self._seen = loaded["seen"]
+        self._waiting = list(loaded["waiting"])
+        rows = self._source.read_from(loaded["rows"], self._seen)
         while True:
             while (sample := self._maker.take(self._waiting)) is not None:
                 yield sample
@@ -176,12 +208,12 @@ class _Stream(IterableDataset[Any], Digested, GoesOn):
 
 
 def _identity(rows: datasets.Dataset) -> Any:
-    return [len(rows), str(rows.split), [each["filename"] for each in rows.cache_files], fingerprint_of(rows)]
+    return [len(rows), str(rows.split), [file["filename"] for file in rows.cache_files], fingerprint_of(rows)]
 
 
 def _pieces(rows: datasets.Dataset, column: str) -> Iterator[text.Piece]:
     for batch in rows.select_columns(column).iter(_ROWS_A_READ):
-        yield from ((each, True) for each in batch[column] if each)
+        yield from ((document, True) for document in batch[column] if document)
 
 
 def _check_labels(rows: datasets.Dataset, columns: dict[str, str], labels: list[str]) -> None:

@@ -13,10 +13,11 @@ from composer.metrics import CrossEntropy, LanguageCrossEntropy, LanguagePerplex
 from composer.models import HuggingFaceModel
 from torchmetrics.classification import MulticlassAccuracy
 
-from composer_ft.checkpoint.optimizer import saved_name
-from composer_ft.curriculum.parts import BadArgument, Context, collate, paths
-from composer_ft.equality import bytes_of
-from composer_ft.spelling import unknown
+from composer_ft.checkpoint.state.parameters import saved_name
+from composer_ft.curriculum.components import BadArgument, Context, collate, paths
+from composer_ft.curriculum.components.hf_building import Building
+from composer_ft.torch_utils.equality import bytes_of
+from composer_ft.utils.parsing import unknown
 
 
 def causal_lm(
@@ -27,13 +28,31 @@ def causal_lm(
     from_scratch: bool = False,
     config_overrides: dict[str, Any] | None = None,
     load_arguments: dict[str, Any] | None = None,
+    dtype: str | None = None,
+    activation_checkpointing: bool = False,
+    init_device: str = "cpu",
 ) -> "Model":
-    """A model that predicts the next token."""
+    """A Hugging Face model that predicts the next token.
+
+    Args:
+        pretrained: A name on the Hugging Face hub, or a folder.
+        max_seq_len: The tokens in a sample.
+        lora: The arguments of peft's ``LoraConfig``.
+        from_scratch: Take the configuration and the tokenizer, but not the weights.
+        config_overrides: Settings of the model's configuration.
+        load_arguments: More for ``from_pretrained``, such as ``revision`` or ``attn_implementation``.
+        dtype: The type of the weights: ``float32``, ``bfloat16``, or ``float16`` if they are frozen.
+        activation_checkpointing: Compute each block's activations again in the backward pass, to save memory.
+        init_device: Under FSDP, ``mixed`` builds the weights on rank 0 alone. ``meta`` builds them on no rank if they
+            are ``from_scratch``, without LoRA and on GPUs, and is ``mixed`` otherwise.
+    """
     config = _config(context, pretrained, max_seq_len, config_overrides or {}, load_arguments or {})
-    assert context.max_seq_len is not None
-    context.collate = collate.ForLanguage(context.tokenizer, context.max_seq_len)
+    context.use_collate(collate.ForLanguage(context.tokenizer, context.require_tokenizer()))
     config.use_cache = False
-    net = _net(transformers.AutoModelForCausalLM, config, from_scratch, load_arguments or {})
+    building = Building(
+        from_scratch, load_arguments or {}, dtype, activation_checkpointing, init_device, lora is not None
+    )
+    net = building.network(transformers.AutoModelForCausalLM, config, context)
     return Model(net, context, lora, "CAUSAL_LM", [LanguageCrossEntropy(), LanguagePerplexity()])
 
 
@@ -47,8 +66,16 @@ def classifier(
     from_scratch: bool = False,
     config_overrides: dict[str, Any] | None = None,
     load_arguments: dict[str, Any] | None = None,
+    dtype: str | None = None,
+    activation_checkpointing: bool = False,
+    init_device: str = "cpu",
 ) -> "Model":
-    """A model that gives a text, or a pair of texts, one of several classes."""
+    """Gives a text, or a pair of texts, one of several classes.
+
+    Args:
+        num_labels: The number of classes.
+        labels: Their names, which can take the place of ``num_labels``.
+    """
     config = _config(context, pretrained, max_seq_len, config_overrides or {}, load_arguments or {})
     if labels is not None:
         if isinstance(labels, str) or len(set(labels)) != len(labels) or num_labels not in (None, len(labels)):
@@ -59,26 +86,29 @@ def classifier(
         config.num_labels = num_labels
     if config.num_labels < 2:
         raise BadArgument("num_labels", "a classifier needs two or more classes")
-    assert context.max_seq_len is not None
-    context.labels = [config.id2label[number] for number in range(config.num_labels)]
-    context.collate = collate.ForClasses(context.tokenizer, context.max_seq_len, context.labels)
+    names = [config.id2label[number] for number in range(config.num_labels)]
+    context.use_collate(collate.ForClasses(context.tokenizer, context.require_tokenizer(), names), names)
     config.pad_token_id = context.tokenizer.pad_token_id
     loading = {"ignore_mismatched_sizes": True, **(load_arguments or {})}  # The head is new.
-    net = _net(transformers.AutoModelForSequenceClassification, config, from_scratch, loading)
-    return Model(
-        net, context, lora, "SEQ_CLS", [CrossEntropy(), MulticlassAccuracy(config.num_labels, average="micro")]
-    )
+    building = Building(from_scratch, loading, dtype, activation_checkpointing, init_device, lora is not None)
+    net = building.network(transformers.AutoModelForSequenceClassification, config, context)
+    metrics = [CrossEntropy(), MulticlassAccuracy(config.num_labels, average="micro")]
+    return Model(net, context, lora, "SEQ_CLS", metrics)
 
 
 def tokenizer(context: Context, name: str, **options: Any) -> Any:
+    """A tokenizer from the hub or a folder. One without a padding token pads with its end of text."""
     loaded = transformers.AutoTokenizer.from_pretrained(_located(context, name), **options)
     loaded.pad_token = loaded.pad_token or loaded.eos_token
     return loaded
 
 
 class Model(HuggingFaceModel):
+    """A ``HuggingFaceModel`` whose checkpoints leave out the tokenizer and, under LoRA, the frozen weights."""
+
     def __init__(self, net: Any, context: Context, lora: dict[str, Any] | None, task: str, metrics: list[Any]) -> None:
         blocks = set(getattr(net, "_no_split_modules", None) or ())
+        is_a_unit = functools.partial(_is_a_unit, blocks, net.dtype)
         super().__init__(
             net,
             context.tokenizer,
@@ -88,19 +118,29 @@ class Model(HuggingFaceModel):
             peft_config=None if lora is None else _lora(lora, task),
             should_save_peft_only=False,
         )
-        is_a_block = functools.partial(_is_one_of, blocks)  # So that FSDP gathers one block at a time.
-        vars(self.model).update(fsdp_wrap_fn=is_a_block, activation_checkpointing_fn=is_a_block)
+        vars(self.model).update(
+            fsdp_wrap_fn=is_a_unit, activation_checkpointing_fn=functools.partial(_is_one_of, blocks)
+        )
         self.base_digest: str | None = None
         """Under LoRA, a digest of the frozen weights, which checkpoints leave out."""
+        self._frozen: frozenset[str] = frozenset()
         if lora is not None:
-            frozen = {
-                name: each for name, each in self.named_parameters(remove_duplicate=False) if not each.requires_grad
-            }
-            self.base_digest = _digest(frozen)
-            self.register_state_dict_post_hook(functools.partial(_leave_out, set(frozen)))
+            frozen = {name: p for name, p in self.named_parameters(remove_duplicate=False) if not p.requires_grad}
+            self._frozen = frozenset(frozen)
+            self.base_digest = None if any(p.is_meta for p in frozen.values()) else _digest(frozen)
+        if not context.will_be_sharded:
+            self.finish_building()
+
+    def finish_building(self) -> None:
+        """Call it once FSDP has the model. Until then, rank 0 may have to send the frozen weights to the others."""
+        for module in self.modules():
+            vars(module).pop("param_init_fn", None)
+        if self._frozen:
+            self.register_state_dict_post_hook(functools.partial(_leave_out, self._frozen))
+        self._frozen = frozenset()
 
     def get_metadata(self) -> dict[str, Any]:
-        """Without the tokenizer, which Composer would write and parse again at every save."""
+        """Leave out the tokenizer, which Composer would write and parse again at every save."""
         config = {"file_extension": ".json", "content": self._config_content, "class": type(self.model).__name__}
         return {"model": {"config": config}, "tokenizer": {}}
 
@@ -118,28 +158,19 @@ def _config(
     try:
         config = transformers.AutoConfig.from_pretrained(_located(context, pretrained), **where)
     except OSError as error:
-        cause = str(error).splitlines()[0]
-        raise BadArgument(
-            "pretrained", f"{pretrained!r} is no folder in {context.folder}, and the hub says: {cause}"
-        ) from None
+        cause = f"{pretrained!r} is no folder in {context.folder}, and the hub says: {str(error).splitlines()[0]}"
+        raise BadArgument("pretrained", cause) from None
     for key, value in overrides.items():
         if not hasattr(config, key):
             raise BadArgument("config_overrides", unknown("setting", key, config.to_dict()))
         setattr(config, key, value)
-    context.tokenizer = context.tokenizer or tokenizer(context, pretrained, **where)
+    loaded = context.tokenizer or tokenizer(context, pretrained, **where)
     longest = getattr(config, "max_position_embeddings", None)
-    context.max_seq_len = length or context.max_seq_len
-    if context.max_seq_len is None or not 1 < context.max_seq_len <= (longest or context.max_seq_len):
+    length = length or context.max_seq_len
+    if length is None or not 1 < length <= (longest or length):
         raise BadArgument("max_seq_len", f"give the tokens in a sample, from 2 to {longest or 'any number'}")
+    context.use_tokenizer(loaded, length)
     return config
-
-
-def _net(kind: Any, config: Any, from_scratch: bool, loading: dict[str, Any]) -> Any:
-    if from_scratch:
-        return kind.from_config(
-            config, **{key: loading[key] for key in loading.keys() & {"trust_remote_code", "attn_implementation"}}
-        )
-    return kind.from_pretrained(config.name_or_path, config=config, **loading)
 
 
 def _located(context: Context, name: str) -> str:
@@ -162,6 +193,11 @@ def _is_one_of(names: set[str], module: torch.nn.Module) -> bool:
     return type(module).__name__ in names
 
 
+def _is_a_unit(blocks: set[str], dtype: torch.dtype, module: torch.nn.Module) -> bool:
+    """FSDP gathers one block at a time. A unit can have only one type, and adapters stay in float32."""
+    return _is_one_of(blocks, module) or (isinstance(module, torch.nn.Linear) and module.weight.dtype != dtype)
+
+
 def _digest(tensors: dict[str, torch.nn.Parameter]) -> str:
     digest = xxhash.xxh3_64()
     for tensor in tensors.values():
@@ -169,6 +205,8 @@ def _digest(tensors: dict[str, torch.nn.Parameter]) -> str:
     return digest.hexdigest()
 
 
-def _leave_out(names: set[str], module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+def _leave_out(
+    names: frozenset[str], module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any
+) -> None:
     for key in [key for key in state if saved_name(key.removeprefix(prefix)) in names]:
         del state[key]

@@ -1,6 +1,5 @@
 """Find the files that a curriculum names."""
 
-import difflib
 import glob
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -8,16 +7,18 @@ from pathlib import Path
 
 import xxhash
 
-from composer_ft.curriculum.parts import BadArgument
+from composer_ft.curriculum.components import BadArgument
+from composer_ft.utils.parsing import closest
 
 
 def matching(folder: Path, patterns: str | Sequence[str], argument: str) -> list[Path]:
-    """The files that each pattern matches, in an order that is the same on every machine."""
+    """Find the files that each pattern matches, in an order that is the same on every machine."""
     found: list[Path] = []
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    listed = [patterns] if isinstance(patterns, str) else patterns
+    for pattern in listed:
         if not isinstance(pattern, str):
             raise BadArgument(argument, f"takes paths, not {pattern!r}")
-        files = next(filter(None, (_files(folder, each) for each in _spellings(pattern))), None)
+        files = next(filter(None, (_glob(folder, spelling) for spelling in _spellings(pattern))), None)
         if files is None:
             raise BadArgument(argument, f"{pattern!r} matches no file in {folder}.{_hint(folder, pattern)}")
         found += sorted(files, key=lambda path: composed(str(path)))
@@ -27,10 +28,10 @@ def matching(folder: Path, patterns: str | Sequence[str], argument: str) -> list
 
 
 def existing(folder: Path, path: str) -> Path | None:
-    return next((folder / each for each in _spellings(path) if (folder / each).exists()), None)
+    return next((folder / spelling for spelling in _spellings(path) if (folder / spelling).exists()), None)
 
 
-def a_folder(folder: Path, path: str, argument: str) -> Path:
+def require_folder(folder: Path, path: str, argument: str) -> Path:
     found = existing(folder, str(path))
     if found is None or not found.is_dir():
         raise BadArgument(argument, f"{path!r} is no folder in {folder}.{_hint(folder, str(path))}")
@@ -38,7 +39,7 @@ def a_folder(folder: Path, path: str, argument: str) -> Path:
 
 
 def digest_of_sizes(root: Path | None, files: Iterable[Path]) -> str:
-    """For files too large to read at each start. It is the same wherever they are copied."""
+    """Digest the names and sizes of files too large to read at each attempt. A copy elsewhere has the same."""
     rows = [(composed(str(path.relative_to(root)) if root else path.name), path.stat().st_size) for path in files]
     return xxhash.xxh3_64_hexdigest(repr(rows).encode())
 
@@ -48,12 +49,12 @@ def composed(text: str) -> str:
 
 
 def _spellings(path: str) -> list[str]:
-    """macOS stores an accent as two characters, and a keyboard types it as one."""
+    """List a path's encodings: macOS stores an accent as two characters, and a keyboard types it as one."""
     path = str(Path(path).expanduser())
     return list(dict.fromkeys([path, composed(path), unicodedata.normalize("NFD", path)]))
 
 
-def _files(folder: Path, pattern: str) -> list[Path]:
+def _glob(folder: Path, pattern: str) -> list[Path]:
     if (folder / pattern).is_file():  # Its name may hold a bracket.
         return [folder / pattern]
     found = (folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True))  # noqa: PTH207
@@ -61,18 +62,16 @@ def _files(folder: Path, pattern: str) -> list[Path]:
 
 
 def _hint(folder: Path, pattern: str) -> str:
+    """Suggest a pattern in place of one that matches nothing, by mending its first part that does not exist."""
     if "\\" in pattern:
         return f" Did you mean {pattern.replace(chr(92), '/')!r}?"
     if (folder / pattern).is_dir():
         return f" Did you mean {str(Path(pattern, '*'))!r}?"
-    parts, mended = Path(pattern).expanduser().parts, Path()
-    for place, part in enumerate(parts):
-        if not (folder / mended / part).exists():
-            names = [each.name for each in (folder / mended).glob("*")]
-            choices = {f"*{Path(name).suffix}" for name in names} if "*" in part else names
-            near = difflib.get_close_matches(part, choices, n=1, cutoff=0.3 if "*" in part else 0.6)
-            return (
-                f" Did you mean {str(Path(mended, near[0], *parts[place + 1 :]))!r}?" if near and near != [part] else ""
-            )
-        mended /= part
+    parts = Path(pattern).expanduser().parts
+    for depth, part in enumerate(parts):
+        parent = folder.joinpath(*parts[:depth])
+        if not (parent / part).exists():
+            choices = {f"*{path.suffix}" if "*" in part else path.name for path in parent.glob("*")}
+            near = closest(part, choices, cutoff=0.3 if "*" in part else 0.6) or part
+            return "" if near == part else f" Did you mean {str(Path(*parts[:depth], near, *parts[depth + 1 :]))!r}?"
     return ""

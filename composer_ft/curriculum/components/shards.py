@@ -5,12 +5,18 @@ from typing import Any
 
 import streaming
 
-from composer_ft.curriculum.parts import BadArgument, Context, paths
-from composer_ft.spelling import unknown
+from composer_ft.curriculum.components import BadArgument, Context, paths
+from composer_ft.utils.parsing import unknown
 
 
 def dataset(context: Context, local: str | None = None, remote: str | None = None, **options: Any) -> Any:
-    """A ``StreamingDataset``, by default shuffled, and in an order that does not depend on the number of nodes."""
+    """Shards of mosaicml-streaming, in an order that does not depend on the number of nodes.
+
+    Args:
+        local: The folder of the shards, or with ``remote`` that of their cache.
+        remote: A folder or a URL from which shards are fetched.
+        **options: Those of ``StreamingDataset``. By default it shuffles by the run's seed, with one canonical node.
+    """
     known = set(inspect.signature(streaming.StreamingDataset).parameters) - {"batch_size", "streams"}
     for key in options:
         if key not in known:
@@ -18,9 +24,9 @@ def dataset(context: Context, local: str | None = None, remote: str | None = Non
     if remote is None:
         if local is None:
             raise ValueError("it needs local, remote or both")
-        local = str(paths.a_folder(context.folder, local, "local"))
+        local = str(paths.require_folder(context.folder, local, "local"))
     else:
-        remote = remote if "://" in remote else str(paths.a_folder(context.folder, remote, "remote"))
+        remote = remote if "://" in remote else str(paths.require_folder(context.folder, remote, "remote"))
         local = local and str(context.folder / local)
     options = {"shuffle": True, "shuffle_seed": context.seed, "num_canonical_nodes": 1, "predownload": 1024, **options}
     return streaming.StreamingDataset(local=local, remote=remote, batch_size=1, **options)

@@ -1,6 +1,5 @@
 """Text, tokenised and packed once, and then read from a memory map."""
 
-import contextlib
 import fcntl
 import json
 import os
@@ -14,11 +13,11 @@ import torch
 import xxhash
 from torch.utils.data import Dataset
 
-from composer_ft.curriculum.parts import BadArgument, Context
-from composer_ft.curriculum.parts import paths as find
+from composer_ft.curriculum.components import BadArgument, Context
+from composer_ft.curriculum.components import paths as find
 from composer_ft.data.fingerprint import Digested
-from composer_ft.first_sight import at_first_sight
-from composer_ft.notices import say
+from composer_ft.utils.caching import cache_by_identity
+from composer_ft.utils.logging import log_info
 
 Piece = tuple[str, bool]
 """Some text, and whether a document ends with it."""
@@ -30,7 +29,11 @@ _PIECES_A_CALL = 64
 
 
 def text(context: Context, paths: str | Sequence[str]) -> "PackedText":
-    """UTF-8 files, each of them one document."""
+    """UTF-8 files, each of them one document.
+
+    Args:
+        paths: One or more paths or globs.
+    """
     if context.labels is not None:
         raise ValueError("plain text has no labels for a classifier. Use hf, with JSON Lines, CSV or Parquet")
     files = find.matching(context.folder, paths, "paths")
@@ -39,18 +42,16 @@ def text(context: Context, paths: str | Sequence[str]) -> "PackedText":
 
 
 def packed(context: Context, identity: Any, pieces: Callable[[], Iterable[Piece]]) -> "PackedText":
-    """The cached tokens of ``pieces``. ``identity`` must change whenever they do."""
+    """Tokenise ``pieces`` into the cache, unless they are there. ``identity`` must change whenever they do."""
     length = context.require_tokenizer()
     key = xxhash.xxh3_128_hexdigest(json.dumps([_LAYOUT, identity, _digest_of(context.tokenizer)]).encode())
     place = context.cache / key
-    if _contents(place) is None:
+    if (contents := _contents(place)) is None:
         place = (context.scratch or context.cache) / key
         place.parent.mkdir(parents=True, exist_ok=True)
-        with _one_at_a_time(place):
-            if _contents(place) is None:
-                _write(place, context.tokenizer, pieces())
-    contents = _contents(place)
-    assert contents is not None
+        with place.with_suffix(".lock").open("w") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)  # The first rank to come tokenises, and the others find it done.
+            contents = _contents(place) or _write(place, context.tokenizer, pieces())
     if contents["tokens"] < length:
         raise ValueError(f"it has {contents['tokens']:,} tokens, too few for one sample of {length:,}")
     return PackedText(place.with_suffix(".tokens"), contents, length)
@@ -69,8 +70,11 @@ class PackedText(Dataset[dict[str, torch.Tensor]], Digested):
     """Consecutive stretches of ``max_seq_len`` tokens. What is left over at the end is dropped."""
 
     def __init__(self, path: Path, contents: dict[str, Any], max_seq_len: int) -> None:
-        self._path, self._dtype, self.digest = path, contents["dtype"], contents["digest"]
-        self.max_seq_len, self._length = max_seq_len, contents["tokens"] // max_seq_len
+        self._path = path
+        self._dtype = contents["dtype"]
+        self.digest = contents["digest"]
+        self.max_seq_len = max_seq_len
+        self._length = contents["tokens"] // max_seq_len
         self._tokens: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -112,9 +116,13 @@ def _contents(place: Path) -> dict[str, Any] | None:
         return None
 
 
-def _write(place: Path, tokenizer: Any, pieces: Iterable[Piece]) -> None:
-    say(f"Tokenising into {place.parent}.", any_rank=True)
-    dtype, digest, count, left = "<u2" if len(tokenizer) <= 1 << 16 else "<u4", xxhash.xxh3_64(), 0, iter(pieces)
+def _write(place: Path, tokenizer: Any, pieces: Iterable[Piece]) -> dict[str, Any]:
+    """Write a cache entry, and return its contents."""
+    log_info(f"Tokenising into {place.parent}.", any_rank=True)
+    dtype = "<u2" if len(tokenizer) <= 1 << 16 else "<u4"
+    digest = xxhash.xxh3_64()
+    count = 0
+    left = iter(pieces)
     partial = place.with_suffix(f".{os.uname().nodename}.partial")
     try:
         with partial.open("wb") as file:
@@ -126,21 +134,15 @@ def _write(place: Path, tokenizer: Any, pieces: Iterable[Piece]) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(place.with_suffix(".tokens"))
-        partial.write_text(json.dumps({"dtype": dtype, "tokens": count, "digest": digest.hexdigest()}))
+        contents = {"dtype": dtype, "tokens": count, "digest": digest.hexdigest()}
+        partial.write_text(json.dumps(contents))
         partial.replace(place.with_suffix(".json"))
+        return contents
     finally:
         partial.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def _one_at_a_time(place: Path) -> Iterator[None]:
-    """The first rank to come tokenises, and the others find it done."""
-    with place.with_suffix(".lock").open("w") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)
-        yield
-
-
-@at_first_sight
+@cache_by_identity
 def _digest_of(tokenizer: Any) -> str:
     rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else tokenizer.get_vocab()
     if tokenizer.is_fast:

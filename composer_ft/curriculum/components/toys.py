@@ -18,7 +18,14 @@ _SCATTER = 0.08
 
 
 def mlp(in_features: int, num_classes: int, hidden: Sequence[int] = (128,), dropout: float = 0.0) -> ComposerClassifier:
-    """A classifier of fully connected layers."""
+    """A classifier of fully connected layers.
+
+    Args:
+        in_features: How many numbers a sample has.
+        num_classes: The number of classes.
+        hidden: The widths of the hidden layers.
+        dropout: The dropout after each of them.
+    """
     widths = [in_features, *hidden]
     layers: list[nn.Module] = [nn.Flatten()]
     for inputs, outputs in pairwise(widths):
@@ -27,7 +34,12 @@ def mlp(in_features: int, num_classes: int, hidden: Sequence[int] = (128,), drop
 
 
 def digits(split: Literal["train", "held_out"] = "train", classes: Sequence[int] = range(10)) -> TensorDataset:
-    """scikit-learn's 1,797 handwritten digits of 8 by 8 pixels. Every fifth is held out."""
+    """scikit-learn's copy of the UCI handwritten digits: 1,797 images of 8 by 8 pixels.
+
+    Args:
+        split: ``train``, or ``held_out`` for every fifth image.
+        classes: The digits to keep.
+    """
     from sklearn.datasets import load_digits
 
     if split not in ("train", "held_out"):
@@ -41,15 +53,24 @@ def digits(split: Literal["train", "held_out"] = "train", classes: Sequence[int]
 
 
 def spirals(turns: float = 1.5, samples: int = 1024, seed: int = 0) -> TensorDataset:
-    """Points on three arms that wind around each other; the label is the arm. More turns are harder to learn."""
+    """Generated points on three arms that wind around each other. The label is the arm.
+
+    Args:
+        turns: More turns are harder to learn.
+        samples: The number of points.
+        seed: Another seed gives a held-out set.
+    """
     if not isinstance(turns, int | float) or not 0 < turns < math.inf:
         raise ValueError(f"turns must be a number above 0, not {turns!r}")
     if not isinstance(samples, int) or samples < 1:
         raise ValueError(f"samples must be a whole number above 0, not {samples!r}")
-    draw, labels, points = random.Random(seed), torch.arange(samples) % _ARMS, []
+    draw = random.Random(seed)
+    labels = torch.arange(samples) % _ARMS
+    points = []
     for arm in labels.tolist():
         along = turns * draw.random()
-        radius, angle = 0.3 + 2 * along, math.tau * (along + arm / _ARMS)
+        radius = 0.3 + 2 * along
+        angle = math.tau * (along + arm / _ARMS)
         # Rounded, so that a restart on a machine with another sine finds the same data.
         points.append([round(radius * wave(angle) + draw.gauss(0, _SCATTER), 3) for wave in (math.cos, math.sin)])
     return TensorDataset(torch.tensor(points), labels)

@@ -1,34 +1,36 @@
-"""What the names in a curriculum stand for. It needs no torch, so a misspelt name shows at once.
+"""The registry of built-in components: for each kind, the import path that each name in a curriculum stands for.
 
 The names are llm-foundry's where it has one, and otherwise the class's in lower case with underscores.
+Nothing is imported here, so a misspelt name shows at once.
 """
 
 import re
 
-_PARTS = "composer_ft.curriculum.parts"
+_COMPONENTS = "composer_ft.curriculum.components"
 
 
 def _classes(module: str, names: str, suffix: str = "") -> dict[str, str]:
-    words = r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])"
-    return {re.sub(words, "_", name).lower(): f"{module}.{name}{suffix}" for name in names.split()}
+    """Register classes of ``module`` under their names in snake case."""
+    word_boundary = r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])"
+    return {re.sub(word_boundary, "_", name).lower(): f"{module}.{name}{suffix}" for name in names.split()}
 
 
 KNOWN: dict[str, dict[str, str]] = {
     "model": {
-        "mlp": f"{_PARTS}.toys.mlp",
-        "hf_causal_lm": f"{_PARTS}.hf_models.causal_lm",
-        "hf_classifier": f"{_PARTS}.hf_models.classifier",
-        "torchvision": f"{_PARTS}.vision.model",
+        "mlp": f"{_COMPONENTS}.toys.mlp",
+        "hf_causal_lm": f"{_COMPONENTS}.hf_models.causal_lm",
+        "hf_classifier": f"{_COMPONENTS}.hf_models.classifier",
+        "torchvision": f"{_COMPONENTS}.vision.model",
     },
-    "tokenizer": {"hf_tokenizer": f"{_PARTS}.hf_models.tokenizer"},
+    "tokenizer": {"hf_tokenizer": f"{_COMPONENTS}.hf_models.tokenizer"},
     "parallelism": {name.lower(): f"composer.utils.parallelism.{name}Config" for name in ("FSDP", "FSDP2", "TP")},
     "dataset": {
-        "digits": f"{_PARTS}.toys.digits",
-        "spirals": f"{_PARTS}.toys.spirals",
-        "text": f"{_PARTS}.text.text",
-        "hf": f"{_PARTS}.hf_data.dataset",
-        "image_folder": f"{_PARTS}.vision.image_folder",
-        "streaming": f"{_PARTS}.shards.dataset",
+        "digits": f"{_COMPONENTS}.toys.digits",
+        "spirals": f"{_COMPONENTS}.toys.spirals",
+        "text": f"{_COMPONENTS}.text.text",
+        "hf": f"{_COMPONENTS}.hf_data.dataset",
+        "image_folder": f"{_COMPONENTS}.vision.image_folder",
+        "streaming": f"{_COMPONENTS}.shards.dataset",
     },
     "optimizer": {
         **{name.lower(): f"torch.optim.{name}" for name in ("Adafactor", "Adagrad", "Adam", "AdamW", "RMSprop", "SGD")},
@@ -58,7 +60,7 @@ KNOWN: dict[str, dict[str, str]] = {
         ),
         "low_precision_layernorm": "composer.algorithms.LowPrecisionLayerNorm",
         "low_precision_groupnorm": "composer.algorithms.LowPrecisionGroupNorm",
-        **_classes("composer_ft.algorithms", "Freeze ResetOptimizer SkipBatches"),
+        **_classes("composer_ft.algorithms", "Freeze ResetOptimizer SkipBatches SpikeGuard"),
     },
     "callback": {
         **_classes(
@@ -84,11 +86,12 @@ _BY_LETTERS = {kind: {name.replace("_", ""): path for name, path in names.items(
 
 
 def import_path(kind: str, name: str) -> str | None:
-    """What ``name`` stands for, or None. Case and underscores do not count, so ``mixup`` is ``mix_up``."""
+    """Look up a name, or return None. Case and underscores do not count, so ``mixup`` is ``mix_up``."""
     if is_import_path(name):
         return name
     return _BY_LETTERS[kind].get(name.lower().replace("_", ""))
 
 
 def is_import_path(name: str) -> bool:
+    """Whether a component's name points to the user's own code."""
     return "." in name and all(piece.isidentifier() for piece in name.split("."))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,10 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from composer_ft.errors import CurriculumError
+from composer_ft.utils import tree
 
 Keys = tuple[str | int, ...]
+"""The path to a value in the file, such as ``("stages", 0, "duration")``."""
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
@@ -22,64 +24,62 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
 
-@dataclass
+@dataclass(frozen=True)
 class Source:
+    """A curriculum file's values before validation, with the place of each, for error messages."""
+
     path: Path
-    values: dict[str, Any] = field(default_factory=dict)
-    places: dict[Keys, str] = field(default_factory=dict)
+    values: Any
+    places: dict[Keys, str]
     """The line or the override behind each value."""
 
-    @property
-    def folder(self) -> Path:
-        """What the file's input paths are relative to."""
-        return self.path.absolute().parent
-
     def place(self, keys: Keys) -> str:
+        """Say where a value is, such as ``run.yaml:12: stages.0.duration``. A missing one has its parent's line."""
         keys = self._as_typed(keys)
-        known = (keys[:length] for length in range(len(keys), 0, -1) if keys[:length] in self.places)
-        return ": ".join(filter(None, [self.places.get(next(known, ()), str(self.path)), ".".join(map(str, keys))]))
+        prefixes = (keys[:length] for length in range(len(keys), 0, -1))
+        line = next((self.places[prefix] for prefix in prefixes if prefix in self.places), str(self.path))
+        return f"{line}: {'.'.join(map(str, keys))}" if keys else line
 
     def error(self, keys: Keys, cause: str) -> CurriculumError:
         return CurriculumError(f"{self.place(keys)}: {cause}")
 
     def _as_typed(self, keys: Keys) -> Keys:
-        """Parts that the file gives by name are numbered once they are checked. This finds the names again."""
-        value: Any = self.values
+        """Turn numbers back into names. Validation numbers the components that the file gives by name."""
+        value = self.values
         typed: list[str | int] = []
         for key in keys:
             if isinstance(value, dict) and isinstance(key, int) and key not in value and key < len(value):
                 key = list(value)[key]
             typed.append(key)
-            is_inside = key in (
-                range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
-            )
-            value = value[key] if is_inside else None
+            children = dict(enumerate(value)) if isinstance(value, list) else value
+            value = children.get(key) if isinstance(children, dict) else None
         return tuple(typed)
 
 
 def read(path: Path, overrides: Sequence[str] = ()) -> Source:
-    source = Source(path)
+    """Parse the file, apply the ``key=value`` overrides, and resolve ``${...}``."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise source.error((), f"cannot be read: {error.strerror}") from None
+        raise CurriculumError(f"{path}: cannot be read: {error.strerror}") from None
     if len(content) > MAX_BYTES:
-        raise source.error((), f"is larger than the limit of {MAX_BYTES:,} bytes")
-    values = _parse(content, str(path), source.places)
+        raise CurriculumError(f"{path}: is larger than the limit of {MAX_BYTES:,} bytes")
+    values, places = _parse(content, str(path))
     if not isinstance(values, dict):
-        raise source.error((), "must hold keys with values, such as run_name, model, datasets and stages")
+        raise CurriculumError(f"{path}: must hold keys with values, such as run_name, model, datasets and stages")
     for override in overrides:
-        _override(source, values, override)
+        places = _override(values, places, override)
     try:
-        source.values = OmegaConf.to_container(OmegaConf.create(values), resolve=True)  # type: ignore[assignment]
+        return Source(path, OmegaConf.to_container(OmegaConf.create(values), resolve=True), places)
     except OmegaConfBaseException as error:
-        keys = tuple(_as_key(part) for part in re.findall(r"[^.\[\]]+", error.full_key or ""))
-        raise source.error(keys, str(error).splitlines()[0]) from None
-    return source
+        keys = tuple(_as_key(key) for key in re.findall(r"[^.\[\]]+", error.full_key or ""))
+        raise Source(path, {}, places).error(keys, str(error).splitlines()[0]) from None
 
 
-def _parse(content: bytes | str, name: str, places: dict[Keys, str]) -> Any:
+def _parse(content: bytes | str, name: str) -> tuple[Any, dict[Keys, str]]:
+    """Parse YAML into its values and their lines. An error says how to mend the usual slips."""
+
     def parser() -> YAML:
         yaml = YAML(typ="safe", pure=True)  # The safe loader builds no objects from tags.
         yaml.constructor.yaml_constructors = {
@@ -89,9 +89,9 @@ def _parse(content: bytes | str, name: str, places: dict[Keys, str]) -> Any:
         return yaml
 
     try:
-        if (root := parser().compose(content)) is not None:
-            _note_places(root, name, places)
-        return _unshared(parser().load(content))
+        places = _lines_of(parser().compose(content), name)
+        # Copy what aliases share, so that an override changes one place only.
+        return tree.mapped(parser().load(content), lambda path, leaf: leaf), places
     except MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = "a tab cannot indent YAML: use spaces" if "'\\t'" in str(error.problem) else error.problem
@@ -110,8 +110,9 @@ def _parse(content: bytes | str, name: str, places: dict[Keys, str]) -> Any:
         raise CurriculumError(f"{name}: is not YAML in UTF-8 or UTF-16: {str(error).splitlines()[0]}") from None
 
 
-def _note_places(root: Node, name: str, places: dict[Keys, str]) -> None:
-    """Note each value's line. This expands the aliases, so it is also where too many of them are refused."""
+def _lines_of(root: Node, name: str) -> dict[Keys, str]:
+    """Find each value's line. This expands the aliases, so it is also where too many of them are refused."""
+    places: dict[Keys, str] = {}
     waiting: list[tuple[Keys, Node]] = [((), root)]
     for keys, node in waiting:
         if len(waiting) > MAX_VALUES:
@@ -126,21 +127,17 @@ def _note_places(root: Node, name: str, places: dict[Keys, str]) -> None:
         for key, marked, child in children:
             places[(*keys, key)] = f"{name}:{marked.start_mark.line + 1}"
             waiting.append(((*keys, key), child))
+    return places
 
 
-def _unshared(value: Any) -> Any:
-    """Copy what aliases share, so that an override changes one place only."""
-    if isinstance(value, dict):
-        return {key: _unshared(item) for key, item in value.items()}
-    return [_unshared(item) for item in value] if isinstance(value, list) else value
-
-
-def _override(source: Source, values: dict[str, Any], override: str) -> None:
+def _override(values: dict[str, Any], places: dict[Keys, str], override: str) -> dict[Keys, str]:
+    """Apply one ``key=value`` to ``values``, and return the new places."""
     place = f"override {override!r}"
     dotted, is_pair, text = override.partition("=")
-    keys = tuple(_as_key(part) for part in dotted.strip().split("."))
+    keys = tuple(_as_key(key) for key in dotted.strip().split("."))
     if not is_pair or "" in keys:
         raise CurriculumError(f"{place}: write it as key=value, such as stages.0.duration=2ep")
+    places = {inner: line for inner, line in places.items() if inner[: len(keys)] != keys} | {keys: place}
     holder: Any = values
     for depth, key in enumerate(keys):
         above = ".".join(map(str, keys[:depth]))
@@ -150,13 +147,13 @@ def _override(source: Source, values: dict[str, Any], override: str) -> None:
             raise CurriculumError(f"{place}: {above} is a single value and has no keys")
         container: Any = holder
         if depth == len(keys) - 1:
-            container[key] = _parse(text, place, {})
+            container[key] = _parse(text, place)[0]
         elif isinstance(holder, dict) and holder.get(key) is None:
             container[key] = {}
-            source.places[keys[: depth + 1]] = place
+            places[keys[: depth + 1]] = place
         holder = container[key]
-    source.places = {each: line for each, line in source.places.items() if each[: len(keys)] != keys} | {keys: place}
+    return places
 
 
-def _as_key(part: str) -> str | int:
-    return int(part) if part.isascii() and part.isdigit() else part
+def _as_key(key: str) -> str | int:
+    return int(key) if key.isascii() and key.isdigit() else key

@@ -1,4 +1,4 @@
-"""The types of a curriculum's values, which take them as people type them."""
+"""The types of a curriculum's values. Each accepts the usual spellings, and normalises them to one."""
 
 import math
 import re
@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from composer_ft.counters import Span
-from composer_ft.spelling import seconds_in, training_time
+from composer_ft.ledger.time import Span
+from composer_ft.utils.parsing import seconds_in, training_time
 
 
 def _time_in(*units: str, or_word: str | None = None) -> BeforeValidator:
+    """Make a validator that turns a time into Composer's spelling, in one of ``units``."""
+
     def parse(value: Any) -> str:
         text = str(value)
         if text.strip().lower() == or_word:
@@ -20,7 +22,7 @@ def _time_in(*units: str, or_word: str | None = None) -> BeforeValidator:
             if "sec" not in units:
                 raise ValueError(
                     f"{value!r} is a time on the wall clock, which would give another model at each run. "
-                    f"Use one of {', '.join(units)}; time_limit ends a start after so long"
+                    f"Use one of {', '.join(units)}; time_limit ends an attempt after so long"
                 )
             time: str | None = f"{math.ceil(seconds)}sec"
         else:
@@ -44,19 +46,20 @@ def _time_hint(text: str, units: tuple[str, ...]) -> str:
 
 
 def _text(value: Any) -> Any:
-    if isinstance(value, int) and not isinstance(value, bool):
-        return str(value)
-    return value
+    return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
 
 
 def _name(value: Any) -> Any:
-    """An accent can be typed as one character or as two."""
+    """Normalise a name, since an accent can be typed as one character or as two."""
     value = _text(value)
     return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
 
 
 def one_or_many(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str) else value
+    """Accept nothing, or a single string, where a list is expected."""
+    if value is None:
+        return []
+    return [value] if isinstance(value, str) else value
 
 
 def _weight(value: Any) -> float:
@@ -76,10 +79,23 @@ def _ramp(value: Any) -> tuple[float, float]:
     return _weight(first), _weight(last)
 
 
+def _count_or_time(value: Any) -> Any:
+    if isinstance(value, int) or (isinstance(value, str) and value.strip().isdigit()):
+        return int(value)
+    return _time_in("ep", "ba", "sp", "tok").func(value)  # type: ignore[call-arg]
+
+
+def _seconds_or_time(value: Any) -> Any:
+    is_a_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return _time_in("sec").func(f"{value}s" if is_a_number else value)  # type: ignore[call-arg]
+
+
 def _microbatch(value: Any) -> Any:
-    if value not in (None, "auto") and (isinstance(value, bool) or not str(value).isdigit() or not int(value)):
+    if value in (None, "auto"):
+        return value
+    if not str(value).isdigit() or not int(value):
         raise ValueError(f"must be a whole number above 0, or auto, not {value!r}")
-    return value if value in (None, "auto") else int(value)
+    return int(value)
 
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text, json_schema_input_type=str | int)]
@@ -89,12 +105,14 @@ Duration = Annotated[str, _time_in("ep", "ba", "sp", "tok")]
 Interval = Annotated[str, _time_in("ep", "ba", "sp", "tok", "sec")]
 SaveInterval = Annotated[str, _time_in("ep", "ba", "sp", "tok", "sec", or_word="auto")]
 WallTime = Annotated[str, _time_in("sec")]
+Timeout = Annotated[str, BeforeValidator(_seconds_or_time, json_schema_input_type=float | str)]
+CountOrTime = Annotated[int | str, BeforeValidator(_count_or_time, json_schema_input_type=int | str)]
 Ramp = Annotated[tuple[float, float], BeforeValidator(_ramp, json_schema_input_type=float | str | list[float | str])]
 Positive = Annotated[int, Field(gt=0)]
 Microbatch = Annotated[Any, BeforeValidator(_microbatch, json_schema_input_type=int | Literal["auto"] | None)]
 
 
 def parse_span(time: str) -> Span:
-    """Of a time that has been checked, such as ``10ep``."""
+    """Parse a time that has been validated, such as ``10ep``."""
     unit = time.lstrip("0123456789")
     return Span(int(time.removesuffix(unit)), unit)

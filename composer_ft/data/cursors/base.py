@@ -1,15 +1,16 @@
-"""What the trainer asks of each way to resume a loader."""
+"""The base class of the cursors, each of which saves and restores the position of one type of loader."""
 
 import abc
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, ClassVar
 
-from composer.utils import dist
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from composer_ft import _composer
+from composer_ft.torch_utils.distributed import global_rank
+from composer_ft.torch_utils.internals.loaders import stop_workers
+from composer_ft.utils import liveness
 
 
 class EpochDiffers(Exception):
@@ -22,23 +23,20 @@ class Cursor(abc.ABC):
     tier: ClassVar[str]
     """How it resumes, in words for the user."""
     kind: str
-    """The name under which its state is saved."""
+    """The name under which its state is saved. It is part of the storage format."""
+    is_padding = False
+    """Whether the last batch only lets this rank take part in the step, and must count for nothing."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
         self.loader: Any = loader
 
     @property
     def knows_its_epoch(self) -> bool:
-        """Whether it can go on in mid-epoch. It cannot if the checkpoint is one of Composer's."""
+        """Whether it can resume in mid-epoch. It cannot if the checkpoint is one of Composer's."""
         return True
 
-    @property
-    def is_filler(self) -> bool:
-        """Whether the last batch only lets this rank take part in the step, and must count for nothing."""
-        return False
-
-    def doubts(self) -> list[str]:
-        """Why a resume may not be exact, each with its cure."""
+    def exactness_warnings(self) -> list[str]:
+        """Why a resume may not be exact, each with its fix."""
         return []
 
     @abc.abstractmethod
@@ -52,19 +50,25 @@ class Cursor(abc.ABC):
     def open(self, epoch: int, position: int, length: int | None) -> Iterator[Any]:
         """Iterate from batch ``position`` of an epoch of ``length``; at 0, that is a new epoch.
 
-        All random streams are left as if the epoch had been read up to there.
+        The RNG state is left as if the epoch had been read up to there.
         """
+
+    def save(self) -> dict[str, Any]:
+        return {"kind": self.kind, "state": self.state_dict()}
+
+    def restore(self, saved: dict[str, Any] | None, verify: bool) -> None:
+        """Load what ``save`` has returned, unless that was another kind of cursor."""
+        if saved is not None and saved["kind"] == self.kind:
+            self.load_state_dict(saved["state"], verify)
 
     def close(self) -> None:
         """Let go of the loader's iterator and workers. The state stays available."""
         if isinstance(self.loader, DataLoader):
-            _composer.stop_workers(self.loader)
+            stop_workers(self.loader)
 
 
-def read_and_drop(batches: Iterator[Any], count: int) -> Iterator[Any]:
-    """Yield the next ``count`` batches under a progress bar, since reading them again can look like a hang."""
+def skip_batches(batches: Iterator[Any], count: int) -> int:
+    """Drop up to ``count`` batches, and return how many there were. Without a progress bar it can look like a hang."""
     hint = "Reading the epoch again (composer_ft.data.ResumableLoader would seek)"
-    with tqdm(desc=hint, total=count, unit="ba", disable=dist.get_global_rank() != 0) as bar:
-        for batch in islice(batches, count):
-            bar.update()
-            yield batch
+    skipped = tqdm(islice(batches, count), hint, total=count, unit="ba", disable=global_rank() != 0)
+    return sum(liveness.tick() for _ in skipped)

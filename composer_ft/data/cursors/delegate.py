@@ -10,21 +10,23 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from composer_ft import _composer
-from composer_ft.data import libraries, randomness
-from composer_ft.data.cursor import Cursor, read_and_drop
+from composer_ft.data import libraries
+from composer_ft.data.cursors.base import Cursor, skip_batches
 from composer_ft.data.identity import dataset_of, length_of
 from composer_ft.data.order import derive
 from composer_ft.data.workers import WorkerSeeds
-from composer_ft.equality import first_difference
+from composer_ft.torch_utils import rng
+from composer_ft.torch_utils.equality import first_difference
+from composer_ft.torch_utils.internals.loaders import stop_workers
+from composer_ft.utils.patching import replaced
 
 
-class GoesOn:
-    """Marks a stream that a later fit reads on from where an earlier one left it, as its order is always the same."""
+class ContinuesAcrossEpochs:
+    """Marks a stream that a later fit continues from where an earlier one left it, as its order is always the same."""
 
 
 class SeededCursor(Cursor):
-    """Seeds the global streams for each batch, here and in the workers, as no loader's state holds them."""
+    """Seeds the global RNGs for each batch, here and in the workers, as no loader's state holds them."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
         super().__init__(loader)
@@ -42,40 +44,34 @@ class SeededCursor(Cursor):
 
     def _seeded(self, position: int, length: int | None, turns: list[int]) -> Iterator[Any]:
         if position == 0 or self._key is None:
-            self._key = randomness.draw_key()
-        key, batches = self._key, self._batches(position, length)
+            self._key = rng.draw_key()
+        key = self._key
+        batches = self._batches(position, length)
         self._seeds = WorkerSeeds(key, turns) if self._workers else None
         for index in count(position):
-            with randomness.preserved(), self._prepared(key) if index == position else contextlib.nullcontext():
-                randomness.seed_cpu_streams(derive(key, "here", index))
+            with rng.preserved(), contextlib.ExitStack() as patches:
+                if index == position and isinstance(self.loader, DataLoader):
+                    self._prepare_workers(key, patches)
+                rng.seed_cpu_generators(derive(key, "here", index))
                 fetched = list(islice(batches, 1))
             if not fetched:
                 return
             yield fetched.pop()
 
-    @contextlib.contextmanager
-    def _prepared(self, key: int) -> Iterator[None]:
+    def _prepare_workers(self, key: int, patches: contextlib.ExitStack) -> None:
         """Set the loader up for new workers, which it starts at the latest for its first batch."""
-        loader, options = self.loader, {}
-        if isinstance(loader, DataLoader):
-            _composer.stop_workers(loader)
-            options = self._seeds.loader_options(loader) if self._seeds else {}
-            options["generator"] = torch.Generator().manual_seed(derive(key, "workers"))
-        before = {name: getattr(loader, name) for name in options}
+        stop_workers(self.loader)
+        options = self._seeds.loader_options(self.loader) if self._seeds else {}
+        options["generator"] = torch.Generator().manual_seed(derive(key, "workers"))
         for name, value in options.items():
-            setattr(loader, name, value)
-        try:
-            yield
-        finally:
-            for name, value in before.items():
-                setattr(loader, name, value)
+            patches.enter_context(replaced(self.loader, name, value))
 
 
 class DelegateCursor(SeededCursor):
     """For anything with ``state_dict()`` and ``load_state_dict(state)``.
 
     Each epoch begins by loading a state, also in a run that is never interrupted. Loaders differ in what a state
-    from an epoch's edge means to them, and this way a restart cannot differ from the first pass.
+    from between epochs means to them, and this way a restart cannot differ from the first pass.
     """
 
     tier = "delegate: a restart gives the loader its own state_dict back"
@@ -98,16 +94,16 @@ class DelegateCursor(SeededCursor):
         self._turns = list(range(self._workers))
         self._handed_out = 0
 
-    def doubts(self) -> list[str]:
-        doubts = []
+    def exactness_warnings(self) -> list[str]:
+        warnings = []
         if libraries.holds_a_lossy_stream(self.loader):
-            doubts.append(
+            warnings.append(
                 "the state_dict of this Hugging Face stream can lose rows, such as those in a shuffle buffer: give "
                 "the stream straight to a DataLoader, which is then read again"
             )
         if self._workers and getattr(self._stateful, "snapshot_every_n_steps", 1) != 1:
-            doubts.append("random augmentation in the workers will differ: set snapshot_every_n_steps=1")
-        return doubts
+            warnings.append("random augmentation in the workers will differ: set snapshot_every_n_steps=1")
+        return warnings
 
     def state_dict(self) -> dict[str, Any]:
         self._catch_up()
@@ -116,8 +112,13 @@ class DelegateCursor(SeededCursor):
         return {**states, "is_at_edge": self._is_at_edge, "key": self._key, "turns": turns}
 
     def load_state_dict(self, state: dict[str, Any], verify: bool) -> None:
-        self._unread, self._epoch_start, self._latest = state["unread"], state["epoch_start"], state["latest"]
-        self._key, self._turns, self._is_live, self._seeds = state["key"], state["turns"], False, None
+        self._unread = state["unread"]
+        self._epoch_start = state["epoch_start"]
+        self._latest = state["latest"]
+        self._key = state["key"]
+        self._turns = state["turns"]
+        self._is_live = False
+        self._seeds = None
         self._is_at_edge = state["is_at_edge"]
         if self._latest is not None and self._can_be_asked_when_idle:
             self._give_state(self._latest)
@@ -125,7 +126,7 @@ class DelegateCursor(SeededCursor):
 
     def open(self, epoch: int, position: int, length: int | None) -> Iterator[Any]:
         self._catch_up()
-        if not position and self._latest is not None and isinstance(dataset_of(self.loader), GoesOn):
+        if not position and self._latest is not None and isinstance(dataset_of(self.loader), ContinuesAcrossEpochs):
             self._epoch_start = self._latest
         self._turns = self._turns if position else list(range(self._workers))
         self._handed_out = 0
@@ -141,7 +142,9 @@ class DelegateCursor(SeededCursor):
             super().close()
         batches = self._resume(position) if position else self._begin()
         for index, batch in enumerate(batches, start=position + 1):
-            self._handed_out, self._is_live, self._is_at_edge = self._handed_out + 1, True, False
+            self._handed_out += 1
+            self._is_live = True
+            self._is_at_edge = False
             if index == length:
                 self._end_epoch(batches, is_whole=length == length_of(self.loader))
             yield batch
@@ -161,7 +164,7 @@ class DelegateCursor(SeededCursor):
     def _resume(self, position: int) -> Iterator[Any]:
         if self._latest is None:
             batches = self._begin()
-            sum(1 for _ in read_and_drop(batches, position))
+            skip_batches(batches, position)
             return batches
         self._give_state(self._latest)
         return iter(self._stateful)
@@ -173,7 +176,8 @@ class DelegateCursor(SeededCursor):
         if is_whole and sum(1 for _ in islice(batches, self._workers + 1)) <= self._workers:
             state = self._take_state()
         self._epoch_start = self._latest = state
-        self._is_live, self._is_at_edge = False, True
+        self._is_live = False
+        self._is_at_edge = True
         self._as_left = self._take_state() if self._can_be_asked_when_idle else None
 
     @property
@@ -182,18 +186,20 @@ class DelegateCursor(SeededCursor):
         return not isinstance(self._stateful, DataLoader)
 
     def _catch_up(self) -> None:
+        """Bring ``_latest`` up to date, if the loader has been read or edited since."""
         if not self._is_live and (self._as_left is None or not self._can_be_asked_when_idle):
             return
         state = self._take_state()
         if self._is_live or first_difference(state, self._as_left) is not None:
             self._latest = state
             self._epoch_start = state if self._is_at_edge else self._epoch_start
-        self._is_live, self._as_left = False, state
+        self._is_live = False
+        self._as_left = state
 
     def _give_state(self, state: Any) -> None:
         libraries.prepare_for_state(self._stateful, state)
         self._stateful.load_state_dict(copy.deepcopy(state))
 
     def _take_state(self) -> Any:
-        with randomness.preserved():
+        with rng.preserved():
             return copy.deepcopy(self._stateful.state_dict())

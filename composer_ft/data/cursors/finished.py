@@ -1,9 +1,9 @@
-"""Pass a finished fit without building its data."""
+"""Skip a finished fit without building its data."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from composer_ft.data.cursor import Cursor
+from composer_ft.data.cursors.base import Cursor
 
 
 class FinishedData:
@@ -12,9 +12,10 @@ class FinishedData:
     batch_size = 1
     """Composer derives a microbatch size from it."""
 
-    def __init__(self, length: int | None, goes_on: bool) -> None:
-        """``goes_on`` says that the next fit's loader is over the same dataset with the same batching."""
-        self.length, self.goes_on = length or 1, goes_on
+    def __init__(self, length: int | None, is_continued: bool) -> None:
+        """``is_continued`` says that the next fit's loader is over the same dataset with the same batching."""
+        self.length = length or 1
+        self.is_continued = is_continued
 
     def __len__(self) -> int:
         return self.length
@@ -31,6 +32,10 @@ class FinishedCursor(Cursor):
     def __init__(self, loader: FinishedData) -> None:
         super().__init__(loader)
         self._state: dict[str, Any] = {}
+
+    def restore(self, saved: dict[str, Any] | None, verify: bool) -> None:
+        self.kind = self.kind if saved is None else saved["kind"]
+        super().restore(saved, verify)
 
     def state_dict(self) -> dict[str, Any]:
         return self._state

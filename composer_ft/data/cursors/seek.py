@@ -3,50 +3,60 @@
 from collections.abc import Iterator
 from typing import Any
 
-from composer_ft.data import held
-from composer_ft.data.cursor import Cursor
+from composer_ft.data.cursors.base import Cursor
+from composer_ft.data.implicit_state import ImplicitState, generators_in
 from composer_ft.data.loader import ResumableLoader
 from composer_ft.data.mixture import Mixture
-from composer_ft.notices import say
+from composer_ft.utils.logging import log_info
 
 
 class SeekCursor(Cursor):
-    """The trainer's clock is all the state that there is."""
+    """For a ``ResumableLoader``, which needs only the trainer's epoch and batch to find its position."""
 
     tier = "seek: a restart goes straight to its sample, and reads nothing again"
     kind = "seek"
     loader: ResumableLoader
 
-    def __init__(self, loader: ResumableLoader) -> None:
+    def __init__(self, loader: ResumableLoader, implicit: ImplicitState) -> None:
         super().__init__(loader)
-        self._is_filler = False
+        self._implicit = implicit
+        self._workers_began_with: dict[str, Any] | None = None
+        """Workers keep their copy of the dataset as it was when they started, whatever a callback sets later."""
 
-    @property
-    def is_filler(self) -> bool:
-        return self._is_filler
-
-    def doubts(self) -> list[str]:
-        found = [path for path, each in held.held_by_loader(self.loader).items() if isinstance(each, held.Generator)]
+    def exactness_warnings(self) -> list[str]:
+        found = list(generators_in(self.loader))
         if not found or not self.loader.num_workers:
             return []
-        return [f"the workers' copies of {found[0]} are not saved: draw from the global streams, which are seeded"]
+        return [f"the workers' copies of {found[0]} are not saved: draw from the global RNGs, which are seeded"]
 
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        return {"workers_began_with": self._workers_began_with}
 
     def load_state_dict(self, state: dict[str, Any], verify: bool) -> None:
-        pass
+        self._workers_began_with = state.get("workers_began_with") if verify else None
 
     def open(self, epoch: int, position: int, length: int | None) -> Iterator[Any]:
-        for index, batch in enumerate(self._read(epoch, position), start=position):
-            self._handing_out(index)
+        for index, batch in enumerate(self._start(epoch, position), start=position):
+            self._before_batch(index)
             yield batch
 
-    def _read(self, epoch: int, position: int) -> Iterator[Any]:
-        return self.loader._read(epoch, position, 0, [])
+    def _start(self, epoch: int, position: int) -> Iterator[Any]:
+        if not self.loader.num_workers:
+            return self._read(epoch, position)
+        if self._workers_began_with is None or not (position or self.loader.persistent_workers):
+            self._workers_began_with = self._implicit.copy_of_state()
+            return self._read(epoch, position)
+        with self._implicit.preserved():
+            self._implicit.set_state(self._workers_began_with)
+            batches = self._read(epoch, position)
+        self.loader._layout.begin(epoch)  # The block has undone that too.
+        return batches
 
-    def _handing_out(self, batch: int) -> None:
-        self._is_filler = self.loader._layout.is_filler(batch)
+    def _read(self, epoch: int, position: int) -> Iterator[Any]:
+        return self.loader._read(epoch, position)
+
+    def _before_batch(self, batch: int) -> None:
+        self.is_padding = self.loader._layout.is_padding(batch)
 
     def close(self) -> None:
         self.loader._stop_workers()
@@ -57,13 +67,13 @@ class MixtureCursor(SeekCursor):
 
     kind = "mixture"
 
-    def __init__(self, loader: ResumableLoader, tally: dict[str, int]) -> None:
+    def __init__(self, loader: ResumableLoader, implicit: ImplicitState, tally: dict[str, int]) -> None:
         """``tally`` holds the samples that each source has given in the run. It is read and kept up to date."""
-        super().__init__(loader)
+        super().__init__(loader, implicit)
         self._mixture: Mixture = loader.dataset  # type: ignore[assignment]
         self._tally = tally
         # Another length or seed is another order, in which the old count means nothing.
-        sources = self._mixture._recipe()["sources"]
+        sources = self._mixture._stream_config()["sources"]
         self._keys = [f"{name}/{length}/{loader._layout.seed}" for name, length in sources.items()]
         self._earlier: list[int] | None = None
         """The samples that each source had given before the stream began; None until it does."""
@@ -76,10 +86,13 @@ class MixtureCursor(SeekCursor):
 
     def state_dict(self) -> dict[str, Any]:
         self._update_counts()
-        return {"earlier": self._earlier, "origin": self._origin, "drawn": self._drawn}
+        return {**super().state_dict(), "earlier": self._earlier, "origin": self._origin, "drawn": self._drawn}
 
     def load_state_dict(self, state: dict[str, Any], verify: bool) -> None:
-        self._earlier, self._origin, self._drawn = state["earlier"], state["origin"], state["drawn"]
+        super().load_state_dict(state, verify)
+        self._earlier = state["earlier"]
+        self._origin = state["origin"]
+        self._drawn = state["drawn"]
         self._update_counts()
 
     def _read(self, epoch: int, position: int) -> Iterator[Any]:
@@ -89,17 +102,17 @@ class MixtureCursor(SeekCursor):
             self._origin = self._drawn
         return self.loader._read(epoch, position, self._origin, self._earlier)
 
-    def _handing_out(self, batch: int) -> None:
-        super()._handing_out(batch)
+    def _before_batch(self, batch: int) -> None:
+        super()._before_batch(batch)
         self._drawn = self._origin + self.loader._layout.start_of(batch + 1)
 
     def close(self) -> None:
         super().close()
         self._update_counts()
         uses = (f"{name} {use.samples:,} ({use.passes:.2f} passes)" for name, use in self._mixture.report().items())
-        say(f"Samples from each source so far: {', '.join(uses)}.")
+        log_info(f"Samples from each source so far: {', '.join(uses)}.")
 
     def _update_counts(self) -> None:
         if self._earlier is not None:
-            self._mixture._earlier, self._mixture._drawn = self._earlier, self._drawn
+            self._mixture._set_progress(self._earlier, self._drawn)
             self._tally.update(zip(self._keys, (use.samples for use in self._mixture.report().values()), strict=True))

@@ -27,26 +27,29 @@ class StatefulStream:
         return {"states": states or [self._dataset.state_dict()], "spent": self._spent, "next": self._next_worker}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._spent, self._next_worker = state["spent"], state["next"]
+        self._spent = state["spent"]
+        self._next_worker = state["next"]
         if self._loader.num_workers:
-            self._states = [None if each is None else pickle.dumps(each) for each in state["states"]]
+            self._states = [None if saved is None else pickle.dumps(saved) for saved in state["states"]]
         else:
             self._dataset.load_state_dict(state["states"][0])
 
     def __iter__(self) -> Iterator[Any]:
-        loader, workers = self._loader, len(self._spent)
-        inner = inner_loader(loader, _Batches(loader, list(self._states), list(self._spent), self._next_worker))
-        inner.generator = loader.generator
+        loader = self._loader
+        workers = len(self._spent)
+        stream = _Batches(loader, list(self._states), list(self._spent), self._next_worker)
         final = list(self._states)
-        for worker, state, is_spent, batches in inner:
+        for worker, state, is_spent, batches in inner_loader(loader, stream, loader.generator):
             if state is not None:
                 (self._states if batches else final)[worker] = state
             if batches:
-                self._spent[worker], self._next_worker = is_spent, (worker + 1) % workers
+                self._spent[worker] = is_spent
+                self._next_worker = (worker + 1) % workers
                 yield batches.pop()
         # As in a plain DataLoader, only persistent workers take their copies into the next epoch.
         self._states = final if loader.persistent_workers else [None] * loader.num_workers
-        self._spent, self._next_worker = [False] * workers, 0
+        self._spent = [False] * workers
+        self._next_worker = 0
 
 
 class _Batches(IterableDataset[Any]):
@@ -54,8 +57,12 @@ class _Batches(IterableDataset[Any]):
 
     def __init__(self, loader: DataLoader[Any], states: list[bytes | None], spent: list[bool], first: int) -> None:
         self.dataset: Any = loader.dataset
-        self.size, self.drop_last, self.collate = loader.batch_size, loader.drop_last, loader.collate_fn
-        self.states, self.spent, self.first_worker = states, spent, first
+        self.size = loader.batch_size
+        self.drop_last = loader.drop_last
+        self.collate = loader.collate_fn
+        self.states = states
+        self.spent = spent
+        self.first_worker = first
 
     def __iter__(self) -> Iterator[tuple[int, bytes | None, bool, list[Any]]]:
         info = get_worker_info()

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from composer.utils import dist
-
-from composer_ft.data.delegate import SeededCursor
+from composer_ft.data.cursors.delegate import SeededCursor
+from composer_ft.torch_utils.distributed import barrier, world_size
 
 
 class StreamingCursor(SeededCursor):
@@ -26,7 +25,9 @@ class StreamingCursor(SeededCursor):
         return {"dataset": self._state, "key": self._key}
 
     def load_state_dict(self, state: dict[str, Any], verify: bool) -> None:
-        self._state, self._key, self._must_load = state["dataset"], state.get("key"), True
+        self._state = state["dataset"]
+        self._key = state.get("key")
+        self._must_load = True
 
     def open(self, epoch: int, position: int, length: int | None) -> Iterator[Any]:
         # On a resume the dataset deals the samples out anew, so the first worker has the next batch.
@@ -34,16 +35,17 @@ class StreamingCursor(SeededCursor):
 
     def _batches(self, position: int, length: int | None) -> Iterator[Any]:
         dataset = self.loader.dataset
-        dist.barrier()  # The ranks of a node share the dataset's epoch and state.
+        barrier()  # The ranks of a node share the dataset's epoch and state.
         if self._state is None:
             self._state = {**dataset.state_dict(0, True), "epoch": 0}
         elif position == 0:
             self._state = {**self._state, "epoch": self._state["epoch"] + 1}
         # Each load opens shared memory that stays open, so load only when the epoch alone does not say enough.
         if position or self._must_load:
-            ranks = dist.get_world_size() // (dataset.replication or 1)
+            ranks = world_size() // (dataset.replication or 1)
             samples = position * (self.loader.batch_size or dataset.batch_size) * ranks
             dataset.load_state_dict({**self._state, "sample_in_epoch": samples})
-        dataset.next_epoch, self._must_load = self._state["epoch"], False
-        dist.barrier()
+        dataset.next_epoch = self._state["epoch"]
+        self._must_load = False
+        barrier()
         yield from self.loader

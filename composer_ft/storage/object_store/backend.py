@@ -1,4 +1,4 @@
-"""The ``Files`` of a folder in S3, Google Cloud Storage or Azure Blob Storage."""
+"""The ``Backend`` of a folder in S3, Google Cloud Storage or Azure Blob Storage."""
 
 import contextlib
 import errno
@@ -6,22 +6,24 @@ import functools
 import io
 import secrets
 import sys
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
-from composer_ft.checkpoint.bucket.client import SILENT_SECONDS, Client
-from composer_ft.checkpoint.bucket.config import Address
-from composer_ft.checkpoint.bucket.download import Download
-from composer_ft.checkpoint.bucket.errors import Refused, Transient, translate
-from composer_ft.checkpoint.files import Sink
 from composer_ft.errors import CheckpointError
+from composer_ft.storage.backend import Backend, Result, Sink
+from composer_ft.storage.object_store.client import SILENT_SECONDS, Client
+from composer_ft.storage.object_store.config import Address
+from composer_ft.storage.object_store.download import Download
+from composer_ft.storage.object_store.errors import Refused, Transient, translate
 
 _PROBES = "probes"
+_CHANGE_EVENT = "composer_ft.change"
+"""Raised through ``sys.audit`` before the bucket changes, so that a kill test can kill there."""
 
 
-class BucketFiles:
-    root: Path | None = None
+class ObjectStoreBackend(Backend):
+    """The objects under a URL such as ``s3://bucket/folder``."""
 
     def __init__(self, url: str) -> None:
         self._address = Address(url)
@@ -40,32 +42,29 @@ class BucketFiles:
             # The marker that a console or a mount makes for the folder is listed too.
             return {path.removeprefix(start) for path in paths if path.startswith(start)}
 
-        files, folders = within([each["path"] for each in listing["objects"]]), within(listing["common_prefixes"])
+        files = within([entry["path"] for entry in listing["objects"]])
+        folders = within(listing["common_prefixes"])
         self._known_files.update(f"{folder}/{name}".lstrip("/") for name in files - folders)
         return sorted(files | folders)
 
     def exists(self, name: str) -> bool:
-        def request() -> None:
-            # Not HEAD, whose 404 does not say whether it is the key or the bucket that is missing.
-            # The body is left unread.
-            self._client.store(quick=True).get(self._address.key(name))
-
         try:
-            with self._sure_if_missing(name, quick=True):
-                self._client.call(name, request, quick=True)
+            # A GET whose body is left unread: the 404 of a HEAD does not say whether the key or the bucket is missing.
+            with self._confirming_absence(name, quick=True):
+                self._client.call(name, lambda: self._client.store(quick=True).get(self._address.key(name)), quick=True)
         except FileNotFoundError:
             return False
         return True
 
     def read(self, name: str) -> BinaryIO:
-        with self._sure_if_missing(name):
+        with self._confirming_absence(name):
             return io.BufferedReader(Download(self._client, name))
 
     @contextlib.contextmanager
     def create(self, name: str, size: int = 0) -> Iterator[Sink]:
-        from composer_ft.checkpoint.bucket.upload import Upload  # It imports numpy, which a listing can do without.
+        from composer_ft.storage.object_store.upload import Upload  # It imports numpy, which a listing can do without.
 
-        sys.audit("composer_ft.change", name)
+        sys.audit(_CHANGE_EVENT, name)
         upload = Upload(self._client, name, size)
         try:
             yield upload
@@ -78,7 +77,7 @@ class BucketFiles:
             raise
 
     def publish(self, name: str, content: bytes) -> None:
-        may_be_ours = False
+        may_be_ours = False  # A try whose answer was lost may have created the object.
 
         def request() -> None:
             nonlocal may_be_ours
@@ -100,7 +99,7 @@ class BucketFiles:
                         return
             raise FileExistsError(errno.EEXIST, "The object exists", failure.filename)
 
-        sys.audit("composer_ft.change", name)
+        sys.audit(_CHANGE_EVENT, name)
         self._client.call(name, request)
         self._known_files.add(name)
 
@@ -109,34 +108,31 @@ class BucketFiles:
         self._client.call(name, lambda: self._client.store(quick=True).put(key, content), quick=True)
 
     def delete(self, name: str) -> None:
-        sys.audit("composer_ft.change", name)
-        key, below = self._address.key(name), []
+        sys.audit(_CHANGE_EVENT, name)
+        key = self._address.key(name)
+        below = []
         if name not in self._known_files:
             # First, so that no upload completes after the listing.
             self._abort_uploads(name)
             below = self._client.call(name, lambda: self._client.store().list(key).collect())
-        keys = [each["path"] for each in below] or [key]
+        keys = [entry["path"] for entry in below] or [key]
         # GCS and Azure end a bulk delete at the first key that is gone already.
         if not self._delete_keys(name, keys) and len(keys) > 1:
-            for each in keys:
-                self._delete_keys(name, [each])
-        self._known_files.difference_update([each for each in self._known_files.copy() if _is_within(each, name)])
-
-    def point(self, name: str, target: str) -> None:
-        """A bucket has no symlinks."""
+            for key in keys:
+                self._delete_keys(name, [key])
+        self._known_files.difference_update([known for known in self._known_files.copy() if _is_within(known, name)])
 
     def unfinished(self) -> list[str]:
         start = len(self._address.key("x")) - 1
         names = [upload["Key"][start:] for upload in self._uploads("")]
         return sorted({name.partition("/")[0] for name in names if "/" in name})
 
-    def check_writable(self) -> None:
-        """Try all that a commit needs, before any training depends on it.
+    def map(self, read: Callable[[Any], Result], names: Iterable[Any]) -> list[Result]:
+        with ThreadPoolExecutor(32) as threads:
+            return list(threads.map(read, names))
 
-        Raises:
-            OSError: Writing, listing, reading or deleting fails.
-            CheckpointError: The store answers, but not as it must.
-        """
+    def check_writable(self) -> None:
+        """Write, list, read and delete a small object. Raise ``CheckpointError`` if the store cannot commit safely."""
         token = secrets.token_hex(8)
         name = f"{_PROBES}/{token}"
         self.publish(name, b"first")
@@ -158,8 +154,8 @@ class BucketFiles:
         self.delete(name)
 
     @contextlib.contextmanager
-    def _sure_if_missing(self, name: str, quick: bool = False) -> Iterator[None]:
-        """A 404 without a reason may be a gateway's, so only a listing can confirm it."""
+    def _confirming_absence(self, name: str, quick: bool = False) -> Iterator[None]:
+        """Take a 404 without a reason for a missing file only if a listing agrees, as it may be a gateway's."""
         try:
             yield
         except Refused as error:
@@ -168,12 +164,12 @@ class BucketFiles:
             key = self._address.key(name)
             folder = key.rpartition("/")[0]
             listing = self._client.call(name, lambda: self._client.store(quick).list_with_delimiter(folder), quick)
-            if any(each["path"] == key for each in listing["objects"]):
+            if any(entry["path"] == key for entry in listing["objects"]):
                 raise
             raise FileNotFoundError(errno.ENOENT, "No such object", error.filename) from None
 
     def _delete_keys(self, name: str, keys: list[str]) -> bool:
-        """False if one of them was missing."""
+        """Delete objects in bulk. Return False if one of them was missing."""
         try:
             self._client.call(name, lambda: self._client.store().delete(keys))
         except FileNotFoundError:
@@ -186,7 +182,7 @@ class BucketFiles:
 
     @functools.cached_property
     def _boto(self) -> Any:
-        """obstore cannot list unfinished uploads."""
+        """A client of boto3's, for unfinished uploads, which obstore cannot list."""
         self._client.store()  # Reports what is wrong with the settings.
         return self._address.boto_client(SILENT_SECONDS)
 
@@ -195,7 +191,7 @@ class BucketFiles:
 
         def request() -> list[dict[str, Any]]:
             pages = self._boto.get_paginator("list_multipart_uploads").paginate(Bucket=self._address.bucket, Prefix=key)
-            return [each for page in pages for each in page.get("Uploads", []) if _is_within(each["Key"], key)]
+            return [entry for page in pages for entry in page.get("Uploads", []) if _is_within(entry["Key"], key)]
 
         try:
             return self._client.call(name, request, quick) if self._can_list_uploads else []

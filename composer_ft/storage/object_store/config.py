@@ -12,21 +12,22 @@ from typing import Any
 
 from composer_ft.errors import CheckpointError
 
-_CLOUDS = {"s3": ("S3Store", "s3"), "gs": ("GCSStore", "gcs"), "az": ("AzureStore", "azure")}
-_ENDPOINTS = {
-    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
-    "gs": ("GOOGLE_BASE_URL",),
-    "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+_CLOUDS = {
+    "s3": ("S3Store", "s3", ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")),
+    "gs": ("GCSStore", "gcs", ("GOOGLE_BASE_URL",)),
+    "az": ("AzureStore", "azure", ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT")),
 }
+"""By URL scheme: obstore's class, the pip extra that installs it, and the variables that may give an endpoint."""
 
 
 class Address:
+    """A folder in a bucket, and the settings for reaching it."""
+
     def __init__(self, url: str) -> None:
         # Not urllib's parser: %, ? and # are text here, as they are to `aws s3`.
         self.scheme, _, rest = url.partition("://")
         self.bucket, _, self.prefix = rest.rstrip("/").partition("/")
-        if self.scheme not in _CLOUDS:
-            raise CheckpointError(f"Cannot keep checkpoints at {self.scheme}://. Use s3://, gs://, az:// or a folder.")
+        self._store_class, self._extra, self._endpoint_variables = _CLOUDS[self.scheme]
         if not re.fullmatch(r"[\w.-]+", self.bucket, re.ASCII):  # Not quoted, as it might be key:secret@bucket.
             raise CheckpointError(f"The URL has no valid bucket name. Write it as {self.scheme}://bucket/folder.")
         self.url = url.rstrip("/")
@@ -38,18 +39,18 @@ class Address:
         return f"{self.prefix}/{name}".strip("/")
 
     def store(self, timeouts: dict[str, float], retry: dict[str, Any]) -> Any:
-        """A client of obstore's for the whole bucket. It reads the remaining environment variables itself."""
+        """Make a client of obstore's for the whole bucket. It reads the remaining environment variables itself."""
         options: dict[str, Any] = {name: timedelta(seconds=seconds) for name, seconds in timeouts.items()}
         try:
             settings = self._aws if self.scheme == "s3" else {}
-            endpoint = settings.get("endpoint") or _first(*_ENDPOINTS[self.scheme]) or ""
+            endpoint = settings.get("endpoint") or _first_set(*self._endpoint_variables) or ""
             if endpoint.startswith("http://"):
                 options["allow_http"] = True
-            elif self.scheme == "s3" and (bundle := _first("AWS_CA_BUNDLE")):
+            elif self.scheme == "s3" and (bundle := _first_set("AWS_CA_BUNDLE")):
                 options["root_certificate"] = Path(bundle).expanduser().read_bytes()
             if endpoint and not re.fullmatch(r"https?://[^\s/]+\S*", endpoint):
                 raise ValueError("the endpoint must be an http:// or https:// URL")
-            make = getattr(importlib.import_module("obstore.store"), _CLOUDS[self.scheme][0])
+            make = getattr(importlib.import_module("obstore.store"), self._store_class)
             return make(self.bucket, client_options=options, retry_config=retry, **settings)
         except Exception as error:
             why = str(error).partition("\n")[0]
@@ -66,10 +67,12 @@ class Address:
 
     @functools.cached_property
     def _aws(self) -> dict[str, Any]:
+        """The region, endpoint and credentials for S3, as arguments of obstore's class."""
         settings: dict[str, Any] = {}
-        region, endpoint = _first("AWS_REGION", "AWS_DEFAULT_REGION"), _first(*_ENDPOINTS["s3"])
-        has_keys = _first("AWS_ACCESS_KEY_ID") and _first("AWS_SECRET_ACCESS_KEY")
-        has_config = Path(os.path.expanduser(_first("AWS_CONFIG_FILE") or "~/.aws/config")).exists()  # noqa: PTH111
+        region = _first_set("AWS_REGION", "AWS_DEFAULT_REGION")
+        endpoint = _first_set(*self._endpoint_variables)
+        has_keys = _first_set("AWS_ACCESS_KEY_ID") and _first_set("AWS_SECRET_ACCESS_KEY")
+        has_config = Path(os.path.expanduser(_first_set("AWS_CONFIG_FILE") or "~/.aws/config")).exists()  # noqa: PTH111
         # boto3 is slow to import, but it alone knows profiles, and it soon tells when there are no credentials.
         if not has_keys or (has_config and not (region and endpoint)):
             self._require("boto3")
@@ -77,7 +80,8 @@ class Address:
 
             session = botocore.session.Session()
             profile = session.get_scoped_config()
-            region, endpoint = region or profile.get("region"), endpoint or profile.get("endpoint_url")
+            region = region or profile.get("region")
+            endpoint = endpoint or profile.get("endpoint_url")
             if not has_keys:
                 from obstore.auth.boto3 import Boto3CredentialProvider
 
@@ -89,9 +93,8 @@ class Address:
 
     def _require(self, module: str) -> None:
         if importlib.util.find_spec(module) is None:
-            extra = _CLOUDS[self.scheme][1]
-            raise CheckpointError(f'{self.url} needs {module}: pip install "composer-ft[{extra}]"')
+            raise CheckpointError(f'{self.url} needs {module}: pip install "composer-ft[{self._extra}]"')
 
 
-def _first(*variables: str) -> str | None:
+def _first_set(*variables: str) -> str | None:
     return next(filter(None, map(os.environ.get, variables)), None)

@@ -6,8 +6,8 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from composer_ft.checkpoint.bucket.client import Client
-from composer_ft.checkpoint.bucket.errors import Refused
+from composer_ft.storage.object_store.client import Client
+from composer_ft.storage.object_store.errors import Refused
 
 BLOCK = 4 << 20
 _AHEAD = 8
@@ -16,13 +16,19 @@ _KEPT = _AHEAD + 3
 
 
 class Download(io.RawIOBase):
+    """One object, open for reading. The constructor fetches the first block, and so raises if there is no object."""
+
     def __init__(self, client: Client, name: str) -> None:
-        self._client, self._name = client, name
+        self._client = client
+        self._name = name
         self._stop = threading.Event()
         self._pool = ThreadPoolExecutor(_AHEAD, "composer_ft-download")
         self._blocks: dict[int, memoryview | Future[memoryview]] = {}
         """The least recently used comes first."""
-        self._position = self._size = self._current = self._streak = 0
+        self._position = 0
+        self._size = 0
+        self._current_block = 0
+        self._streak = 0  # How many blocks in a row have been read in order.
         self._version: str | None = None
         try:
             self._blocks[0] = self._fetch(0)
@@ -44,16 +50,14 @@ class Download(io.RawIOBase):
         return position
 
     def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
         target = memoryview(buffer).cast("B")
-        piece = self._take(len(target))
+        index, start = divmod(self._position, BLOCK)
+        piece = self._block(index)[start : start + len(target)]
         target[: len(piece)] = piece
+        self._position += len(piece)
         return len(piece)
-
-    def readall(self) -> bytes:
-        whole = io.BytesIO()
-        while piece := self._take(BLOCK):
-            whole.write(piece)
-        return whole.getvalue()
 
     def close(self) -> None:
         self._stop.set()
@@ -61,13 +65,10 @@ class Download(io.RawIOBase):
         self._blocks.clear()
         super().close()
 
-    def _take(self, most: int) -> memoryview:
-        if self._position >= self._size:
-            return memoryview(b"")
-        index, start = divmod(self._position, BLOCK)
-        if index != self._current:
-            self._streak = self._streak + 1 if index == self._current + 1 else 0
-            self._current = index
+    def _block(self, index: int) -> memoryview:
+        if index != self._current_block:
+            self._streak = self._streak + 1 if index == self._current_block + 1 else 0
+            self._current_block = index
             self._fetch_ahead(index)
         # Taken out first, so that a failure is not kept.
         block = self._blocks.pop(index, None) or self._fetch(index)
@@ -75,15 +76,13 @@ class Download(io.RawIOBase):
         while len(self._blocks) > _KEPT:
             if isinstance(dropped := self._blocks.pop(next(iter(self._blocks))), Future):
                 dropped.cancel()
-        piece = block[start : start + most]
-        self._position += len(piece)
-        return piece
+        return block
 
     def _fetch_ahead(self, index: int) -> None:
-        for each in range(index + 1, index + 1 + min(2 * self._streak, _AHEAD)):
-            if each * BLOCK < self._size:
-                known = self._blocks.pop(each, None)
-                self._blocks[each] = known or self._pool.submit(self._fetch, each)
+        for later in range(index + 1, index + 1 + min(2 * self._streak, _AHEAD)):
+            if later * BLOCK < self._size:
+                known = self._blocks.pop(later, None)
+                self._blocks[later] = known or self._pool.submit(self._fetch, later)
 
     def _fetch(self, index: int) -> memoryview:
         def request() -> memoryview:
@@ -91,10 +90,12 @@ class Download(io.RawIOBase):
             if self._version:  # Or an object that is replaced meanwhile would be read as a mix of both.
                 options["if_match"] = self._version
             answer = self._client.store().get(self._client.address.key(self._name), options=options)
-            meta, content = answer.meta, memoryview(answer.bytes())
+            meta = answer.meta
+            content = memoryview(answer.bytes())
             if len(content) != min(BLOCK, meta["size"] - index * BLOCK):
                 raise EOFError
-            self._size, self._version = meta["size"], meta["e_tag"]
+            self._size = meta["size"]
+            self._version = meta["e_tag"]
             return content
 
         return self._client.call(self._name, request, stop=self._stop)

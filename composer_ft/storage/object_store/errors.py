@@ -4,6 +4,7 @@ Their own messages can hold signed URLs and key ids, so only the status and the 
 """
 
 import errno
+import functools
 import re
 
 _STATUS = re.compile(r"(?:status |\()code: (\d{3})")
@@ -12,15 +13,17 @@ _CODE = re.compile(r"<Code>(\w+)</Code>|\(code: ([A-Za-z]\w*)\)")
 _KEY_CODES = ("NoSuchKey", "BlobNotFound")
 _BUCKET_CODES = ("NoSuchBucket", "ContainerNotFound")
 _BUSY_CODES = ("RequestTimeout", "SlowDown", "InternalError", "OperationAborted", "IncompleteBody")
-_CREDENTIAL_CODES = ("ExpiredToken", "InvalidToken", "AccessDenied")
-_REGION = "the bucket is in another region (set AWS_REGION)"
+_EXPIRY_CODES = ("ExpiredToken", "TokenRefreshRequired", "RequestTimeTooSkewed", "RequestExpired")
+_CREDENTIAL_CODES = ("InvalidToken", "AccessDenied")
 
 
 class Refused(OSError):
-    """The store's final answer."""
+    """The store has refused a request, with an HTTP ``status`` and its own error ``code``. A retry would not help."""
 
-    status = 0
-    code = ""
+    def __init__(self, number: int, why: str, url: str, status: int = 0, code: str = "") -> None:
+        super().__init__(number, why, url)
+        self.status = status
+        self.code = code
 
 
 class Transient(OSError):
@@ -28,33 +31,35 @@ class Transient(OSError):
 
 
 class NoToken(Transient):
-    """The service that hands out credentials does not answer, or this machine has none."""
+    """The credentials have expired, their service does not answer, or this machine has none."""
 
 
 def translate(error: Exception, url: str) -> OSError:
+    """Classify the failure of a request for ``url`` as ``FileNotFoundError``, ``Refused`` or ``Transient``."""
     # obstore reports every 404 as FileNotFoundError, that of a missing bucket too.
     if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
         return error
-    text, kind = str(error).split("\n\nDebug source")[0], type(error).__name__
+    text = str(error).split("\n\nDebug source")[0]
+    kind = type(error).__name__
     status = int(match[1]) if (match := _STATUS.search(text)) else 0
     code = match[1] or match[2] if (match := _CODE.search(text)) else ""
     if isinstance(response := getattr(error, "response", None), dict):  # boto3's.
-        status, code = response["ResponseMetadata"]["HTTPStatusCode"], response["Error"].get("Code", "")
+        status = response["ResponseMetadata"]["HTTPStatusCode"]
+        code = response["Error"].get("Code", "")
     answer = f"HTTP {status} {code}".strip() if status else code
-
-    def refused(number: int, why: str) -> Refused:
-        result = Refused(number, why, url)
-        result.status, result.code = status, code
-        return result
-
+    refused = functools.partial(Refused, url=url, status=status, code=code)
     if code in _KEY_CODES:
         return FileNotFoundError(errno.ENOENT, "No such object", url)
     if code in _BUCKET_CODES:
         return refused(errno.ENXIO, f"the bucket does not exist ({answer})")
     if code == "AuthorizationHeaderMalformed" or status == 301 or "redirect without LOCATION" in text:
-        return refused(errno.ENXIO, _REGION)
-    if status in (401, 403) or code in _CREDENTIAL_CODES or kind == "UnauthenticatedError":
-        return refused(errno.EACCES, f"access denied ({answer or 'no token'}); check the credentials and permissions")
+        return refused(errno.ENXIO, "the bucket is in another region (set AWS_REGION)")
+    denied = f"access denied ({answer or 'no token'}); check the credentials and permissions"
+    # obstore reports any error of a credential provider as "unauthenticated".
+    if code in _EXPIRY_CODES or status == 401 or (kind == "UnauthenticatedError" and not answer):
+        return NoToken(errno.EACCES, denied, url)
+    if status == 403 or code in _CREDENTIAL_CODES or kind == "UnauthenticatedError":
+        return refused(errno.EACCES, denied)
     if status in (408, 429) or (status >= 500 and status != 501) or code in _BUSY_CODES:
         return Transient(errno.EAGAIN, f"the store is busy or failing ({answer})", url)
     if kind == "AlreadyExistsError":

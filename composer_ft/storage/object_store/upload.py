@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from composer_ft.checkpoint.bucket.client import Client
+from composer_ft.storage.object_store.client import Client
 
 SMALLEST_PART = 16 << 20
 _LARGEST_PART = 4000 << 20  # Azure's limit. That of S3 and GCS is 5 GiB.
@@ -21,18 +21,24 @@ _ABORT_SECONDS = 10
 
 
 def part_size(size: int) -> int:
-    """In whole MiB, with room for a file of twice ``size`` and a little more."""
+    """Choose the size of an upload's parts: whole MiB, with room for a file of twice ``size`` and a little more."""
     return min(_LARGEST_PART, max(SMALLEST_PART, (2 * size // (_MOST_PARTS - 100) >> 20) + 1 << 20))
 
 
 class Upload:
+    """One object, open for writing. It cuts the bytes into parts, and sends a file of one part in a single request."""
+
     def __init__(self, client: Client, name: str, size: int) -> None:
-        self._client, self._name, self._key = client, name, client.address.key(name)
+        self._client = client
+        self._name = name
+        self._key = client.address.key(name)
         self._part_size = part_size(size)
         self._at_once = max(1, min(_MOST_AT_ONCE, _IN_FLIGHT // self._part_size))
         self._part = np.empty(self._part_size, np.uint8)  # Its pages cost nothing until they are written.
-        self._filled = self._written = 0
-        self._held: list[memoryview] = []
+        self._filled = 0
+        self._written = 0
+        self._waiting: list[memoryview] = []
+        """The first full parts. They wait until their number shows how many can be sent at once."""
         self._sender: _Sender | None = None
 
     @property
@@ -48,13 +54,15 @@ class Upload:
                 self._pass_on()
             count = min(len(left), self._part_size - self._filled)
             self._part[self._filled : self._filled + count] = left[:count]  # numpy lets training have the GIL.
-            self._filled, left = self._filled + count, left[count:]
+            self._filled += count
+            left = left[count:]
         self._written += len(whole)
         return len(whole)
 
     def finish(self) -> None:
-        client, rest = self._client, self._part[: self._filled].data
-        if self._sender is None and not self._held:
+        client = self._client
+        rest = self._part[: self._filled].data
+        if self._sender is None and not self._waiting:
             sys.audit("composer_ft.upload", self._name)
             store = client.upload_store(len(rest), retries_itself=False)
             client.call(self._name, lambda: store.put(self._key, rest, use_multipart=False))
@@ -78,15 +86,16 @@ class Upload:
         if self._sender is not None:
             self._sender.send(self._part.data)
         else:
-            self._held.append(self._part.data)
-            if len(self._held) == self._at_once:
+            self._waiting.append(self._part.data)
+            if len(self._waiting) == self._at_once:
                 self._start()
-        self._part, self._filled = np.empty(self._part_size, np.uint8), 0
+        self._part = np.empty(self._part_size, np.uint8)
+        self._filled = 0
 
     def _start(self) -> "_Sender":
-        self._sender = _Sender(self._client, self._name, self._part_size, len(self._held))
-        while self._held:
-            self._sender.send(self._held.pop(0))
+        self._sender = _Sender(self._client, self._name, self._part_size, len(self._waiting))
+        while self._waiting:
+            self._sender.send(self._waiting.pop(0))
         # Every slot is taken, so obstore accepts this only when a part has arrived.
         self._sender.send(memoryview(b""))
         sys.audit("composer_ft.upload", self._name)
@@ -99,16 +108,17 @@ class _Sender:
     def __init__(self, client: Client, name: str, part_size: int, at_once: int) -> None:
         self._inbox: queue.SimpleQueue[memoryview | Exception | None] = queue.SimpleQueue()
         self._taken = threading.Semaphore(0)
-        self._no_way_back = threading.Event()
+        self._cannot_retry = threading.Event()
         self._error: OSError | None = None
-        store, key = client.upload_store(part_size * at_once, retries_itself=True), client.address.key(name)
+        store = client.upload_store(part_size * at_once, retries_itself=True)
+        key = client.address.key(name)
 
         def put() -> None:
             store.put(key, self._parts(), use_multipart=True, chunk_size=part_size, max_concurrency=at_once)
 
         def run() -> None:
             try:
-                client.call(name, put, stop=self._no_way_back)
+                client.call(name, put, stop=self._cannot_retry)
             except BaseException as error:  # A panic in Rust is not an Exception.
                 self._error = error if isinstance(error, OSError) else OSError(errno.EIO, "obstore failed to upload")
                 self._taken.release()
@@ -130,12 +140,12 @@ class _Sender:
             raise self._error
 
     def abort(self) -> None:
-        self._no_way_back.set()
+        self._cannot_retry.set()
         self._inbox.put(InterruptedError())
         self._thread.join(_ABORT_SECONDS)
 
     def _parts(self) -> Iterator[memoryview]:
-        self._no_way_back.set()  # Parts are not kept, so the upload cannot start over from here on.
+        self._cannot_retry.set()  # Parts are not kept, so the upload cannot start over from here on.
         while (part := self._inbox.get()) is not None:
             if isinstance(part, Exception):
                 raise part

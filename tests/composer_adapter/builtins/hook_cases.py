@@ -1,4 +1,4 @@
-"""A set-up for each of Composer's algorithms and callbacks, in which it acts within two fits of two epochs."""
+"""A configuration for each of Composer's algorithms and callbacks, in which it acts within two fits of two epochs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from composer.optim import LinearScheduler
 
 from composer_ft.schedulers import over_fit
 from tests import parts
-from tests.algorithms.hook_parts import LENGTH, Diary, bert, gpt2, pictures, vectors
+from tests.composer_adapter.builtins.hook_parts import LENGTH, Diary, bert, gpt2, pictures, vectors
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class Case:
         net, (first, second) = self.setting()
         built = {name: hook.build(files) for name, hook in self.hooks.items()}
         specs = self.hooks.values()
-        diary = Diary([each.logs for each in specs if each.logs], [each.times for each in specs if each.times])
+        diary = Diary([spec.logs for spec in specs if spec.logs], [spec.times for spec in specs if spec.times])
         trainer = parts.trainer(
             folder,
             *self.helpers(),
-            *(each for each in built.values() if isinstance(each, Callback)),
+            *(hook for hook in built.values() if isinstance(hook, Callback)),
             *callbacks,
-            algorithms=[each for each in built.values() if isinstance(each, Algorithm)],
+            algorithms=[hook for hook in built.values() if isinstance(hook, Algorithm)],
             net=net,
             lr=0.01,
             loggers=diary,
@@ -65,11 +65,11 @@ def hook(kind, *args, logs=None, times=None, leaves=None, **kwargs):
 
 
 def has_layer(name):
-    return lambda _, trainer: any(type(each).__name__ == name for each in trainer.state.model.modules())
+    return lambda _, trainer: any(type(module).__name__ == name for module in trainer.state.model.modules())
 
 
 def is_channels_last(_, trainer):
-    return any(not each.is_contiguous() for each in trainer.state.model.parameters())
+    return any(not parameter.is_contiguous() for parameter in trainer.state.model.parameters())
 
 
 class ClaimsLowPrecision(Callback):

@@ -17,7 +17,10 @@ from transformers import BertForMaskedLM, GPT2LMHeadModel, PreTrainedTokenizerFa
 
 from tests import parts
 
-SAMPLES, BATCH, WORDS, LENGTH = 16, 4, 12, 8
+SAMPLES = 16
+BATCH = 4
+WORDS = 12
+LENGTH = 8
 
 
 def vectors():
@@ -49,7 +52,7 @@ def pictures():
 def _texts():
     texts = (torch.randint(WORDS, (SAMPLES, LENGTH), generator=torch.Generator().manual_seed(seed)) for seed in (0, 1))
     rows = ([{"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids)} for ids in one] for one in texts)
-    return [DataLoader(each, BATCH, shuffle=True) for each in rows]
+    return [DataLoader(dataset, BATCH, shuffle=True) for dataset in rows]
 
 
 def bert():
@@ -73,7 +76,9 @@ class Diary(LoggerDestination):
 
     def __init__(self, exact=(), timed=()):
         """Of what is ``timed``, only the name can be the same in two runs."""
-        self.exact, self.timed, self.entries = tuple(exact), tuple(timed), []
+        self.exact = tuple(exact)
+        self.timed = tuple(timed)
+        self.entries = []
 
     def state_dict(self):
         return {"entries": self.entries}

@@ -11,11 +11,11 @@ from composer.core import Callback
 from torchmetrics import MeanMetric
 
 from composer_ft import ResumeWarning
-from composer_ft.checkpoint import hooks
+from composer_ft.composer_adapter.state import hook_state
 from composer_ft.data import ResumableLoader
 from composer_ft.testing import Kill, KillTest
 from tests import parts
-from tests.algorithms.hook_parts import Diary, gpt2
+from tests.composer_adapter.builtins.hook_parts import Diary, gpt2
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings(r"ignore::UserWarning:composer\.")
@@ -32,7 +32,8 @@ def numbered(first=0):
 
 
 def averaging(folder, *callbacks, sharded=False):
-    ema, swa = EMA("2ba"), SWA("0.2dur", "0.9dur", "1ba")
+    ema = EMA("2ba")
+    swa = SWA("0.2dur", "0.9dur", "1ba")
     options = {"algorithms": [ema], **parts.fsdp2()} if sharded else {"algorithms": [ema, swa]}
     held_out = ResumableLoader(parts.Numbered(8, 200), 8)
     return parts.trainer(folder, *callbacks, eval_dataloader=held_out, eval_interval="3ba", **options)
@@ -70,7 +71,8 @@ def test_one_rank_evaluates_the_average_that_two_have_saved(folder):
 
 def test_what_began_in_a_fit_whose_end_is_dropped_goes_on(tmp_path):
     def script(folder, probe):
-        net, swa = parts.model(), SWA("1ep", "3ep", "1ba")
+        net = parts.model()
+        swa = SWA("1ep", "3ep", "1ba")
         algorithms = [GyroDropout(sigma=4, tau=2), swa]
         trainer = parts.trainer(folder, probe, net=net, algorithms=algorithms, keep_fit_ends=False)
         net.module.append(torch.nn.Linear(parts.CLASSES, parts.CLASSES))  # After SWA has made its first copy.
@@ -96,7 +98,8 @@ def test_a_whole_checkpoint_that_a_callback_loads_begins_the_run_only_once(tmp_p
 
 def test_a_stop_in_the_last_evaluation_does_not_generate_twice(tmp_path):
     def script(folder, probe):
-        (net, (data, held_out)), diary = gpt2(), Diary(["generations"])
+        net, (data, held_out) = gpt2()
+        diary = Diary(["generations"])
         net.get_metrics = lambda is_train: {} if is_train else {"Nothing": MeanMetric()}
         net.update_metric = lambda batch, outputs, metric: metric.update(0)
         generate = Generate(["w2"], "4ba", do_sample=True, max_new_tokens=2)
@@ -110,7 +113,7 @@ def test_a_stop_in_the_last_evaluation_does_not_generate_twice(tmp_path):
 
 def test_an_early_stopper_loads_what_older_checkpoints_hold():
     stopper = EarlyStopper("CrossEntropy", "eval")
-    hooks.restore([(stopper, {"best": 0.5, "best_occurred": 3})])
+    hook_state.restore([(stopper, {"best": 0.5, "best_occurred": 3})])
     assert (stopper.best, stopper.best_occurred) == (0.5, 3)
 
 
@@ -128,7 +131,7 @@ def on_a_gpu(callback):
 
 
 @pytest.mark.parametrize(
-    ("doubtful", "cure", "cured"),
+    ("inexact", "fix", "fixed"),
     [
         (partial(idle(Generate), [""], "9sec"), "do_sample=False", {"do_sample": False}),
         (partial(idle(LoadCheckpoint), "a.pt", event="fit_start"), "load_weights_only", {"load_weights_only": True}),
@@ -137,10 +140,10 @@ def on_a_gpu(callback):
         (idle(MLPerfCallback), "another index", None),
     ],
 )
-def test_what_a_restart_cannot_repeat_warns_until_it_is_cured(tmp_path, doubtful, cure, cured):
+def test_what_a_restart_cannot_repeat_warns_until_it_is_fixed(tmp_path, inexact, fix, fixed):
     log = parts.Log()
-    with pytest.raises(ResumeWarning, match=cure):
-        parts.trainer(tmp_path / "one", doubtful(), log).fit(train_dataloader=parts.loader(), duration="1ba")
+    with pytest.raises(ResumeWarning, match=fix):
+        parts.trainer(tmp_path / "one", inexact(), log).fit(train_dataloader=parts.loader(), duration="1ba")
     assert not log.steps
-    if cured is not None:
-        parts.trainer(tmp_path / "other", doubtful(**cured)).fit(train_dataloader=parts.loader(), duration="1ba")
+    if fixed is not None:
+        parts.trainer(tmp_path / "other", inexact(**fixed)).fit(train_dataloader=parts.loader(), duration="1ba")

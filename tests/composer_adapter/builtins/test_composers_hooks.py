@@ -12,7 +12,7 @@ from composer.core import Algorithm, Callback
 
 from composer_ft.testing import Kill, KillTest
 from tests import parts
-from tests.algorithms.hook_cases import CASES
+from tests.composer_adapter.builtins.hook_cases import CASES
 
 pytestmark = pytest.mark.filterwarnings(r"ignore::UserWarning:composer\.")
 
@@ -34,7 +34,8 @@ def test_hooks_act_and_resume_exactly(tmp_path, name, full_sweep):
     test.check(*KILLS)
     if full_sweep:
         test.sweep([*parts.after_each_save(test), Kill("after_backward", 5, signal.SIGTERM)])
-        for hook in case.hooks if len(case.hooks) > 1 else ():
+    if full_sweep and len(case.hooks) > 1:
+        for hook in case.hooks:
             KillTest(partial(case.only(hook).script, tmp_path), tmp_path).check(*KILLS)
 
 
@@ -52,9 +53,9 @@ def assert_each_acts(case, tmp_path):
 
 def test_the_table_and_the_cases_have_all_that_composer_ships():
     members = (*vars(composer.algorithms).values(), *vars(composer.callbacks).values())
-    shipped = {each.__name__ for each in members if isinstance(each, type) and issubclass(each, Algorithm | Callback)}
-    page = Path(__file__).parents[2].joinpath("docs/composer-hooks.md").read_text()
+    built_in = {kind.__name__ for kind in members if isinstance(kind, type) and issubclass(kind, Algorithm | Callback)}
+    page = Path(__file__).parents[3].joinpath("docs/reference/compatibility.md").read_text()
     rows = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", page, re.MULTILINE))
     swept = {label.split()[0] for case in CASES.values() for label in case.hooks}
-    assert rows.keys() == shipped
-    assert swept == shipped - NOT_RUN == {name for name, verdict in rows.items() if verdict.startswith("exact")}
+    assert rows.keys() == built_in
+    assert swept == built_in - NOT_RUN == {name for name, verdict in rows.items() if verdict.startswith("exact")}

@@ -1,9 +1,11 @@
-"""Start a script with loggers in a process of its own, and read back what each back end holds."""
+"""Start a script with loggers in a process of its own, and read back what each backend holds."""
 
 import json
+import multiprocessing
 import os
 import re
 import signal
+import warnings
 from collections import defaultdict
 
 import psutil
@@ -14,8 +16,9 @@ from composer.loggers import FileLogger, MLFlowLogger, TensorboardLogger, WandBL
 from mlflow import MlflowClient
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
-from composer_ft._composer.loggers import wandb_records
-from composer_ft.checkpoint import flight
+from composer_ft.composer_adapter.loggers.wandb_offline import wandb_records
+from composer_ft.errors import ResumeWarning
+from composer_ft.storage import background
 from tests import parts
 from tests.ranks import exit_codes
 
@@ -37,7 +40,7 @@ class Kill(Callback):
 
     def run_event(self, event, state, logger):
         if (event.value, int(state.timestamp.batch)) == self.moment:
-            flight.wait_for_all()
+            background.wait_for_all()
             for process in psutil.Process().children(recursive=True):
                 process.kill()
             os.kill(os.getpid(), signal.SIGKILL)
@@ -56,10 +59,16 @@ class Place:
         self.store = (path / "mlruns").as_uri()
         MlflowClient(self.store).search_experiments()  # It imports much at its first use, which no fork need repeat.
 
-    def start(self, *callbacks, script=one_fit, folder="run", given=None, ranks=1, **options):
-        """The exit code. ``given`` has arguments for the loggers."""
+    def start(self, *callbacks, script=one_fit, folder="run", given=None, ranks=1, before=None, warns=(), **options):
+        """The exit code. ``given`` has arguments for the loggers. ``warns`` has a pattern for each expected warning."""
+        seen = multiprocessing.get_context("fork").SimpleQueue()  # No file, as the job's disk may be full.
 
         def job():
+            if warns:
+                warnings.simplefilter("always", ResumeWarning)
+                warnings.showwarning = lambda text, kind, *rest: kind is ResumeWarning and seen.put(str(text))
+            if before is not None:
+                before()
             own = {"mlflow": {"tracking_uri": self.store, **_EVERY_VALUE_THAT_IS_READ}}
             kinds = zip(ALL, (FileLogger, TensorboardLogger, MLFlowLogger, WandBLogger), strict=True)
             loggers = [
@@ -71,7 +80,14 @@ class Place:
             finally:
                 trainer.close()
 
-        return self.run(job, ranks)
+        code = self.run(job, ranks)
+        texts = []
+        while not seen.empty():
+            texts.append(seen.get())
+        seen.close()
+        assert all(any(re.search(pattern, text) for text in texts) for pattern in warns), texts
+        assert all(any(re.search(pattern, text) for pattern in warns) for text in texts), texts
+        return code
 
     def run(self, job, ranks=1):
         def in_here():
@@ -112,13 +128,13 @@ class Place:
             old = event_accumulator.EventAccumulator(str(folder), {"scalars": 0}).Reload()
             runs.append(_by_key((key, e.step, e.value) for key in old.Tags()["scalars"] for e in old.Scalars(key)))
             new = plugin_event_accumulator.EventAccumulator(str(folder)).Reload()
-            assert [each.step for each in new.Tensors(LOSS)] == [step for step, _ in runs[-1][LOSS]]
+            assert [item.step for item in new.Tensors(LOSS)] == [step for step, _ in runs[-1][LOSS]]
         return runs
 
     def _mlflow(self):
         history = MlflowClient(self.store).get_metric_history
-        runs = ([each for key in r.data.metrics for each in history(r.info.run_id, key)] for r in self.mlflow_runs())
-        return [_by_key(sorted((each.key, each.step, each.value) for each in run)) for run in runs]
+        runs = ([item for key in r.data.metrics for item in history(r.info.run_id, key)] for r in self.mlflow_runs())
+        return [_by_key(sorted((item.key, item.step, item.value) for item in run)) for run in runs]
 
     def _wandb(self):
         runs = defaultdict(list)

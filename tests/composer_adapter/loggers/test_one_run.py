@@ -1,4 +1,4 @@
-"""After kills and restarts each back end holds one run, with one value for each step."""
+"""After kills and restarts each backend holds one run, with one value for each step."""
 
 import os
 import signal
@@ -9,14 +9,14 @@ import mlflow
 import pytest
 from composer.loggers import InMemoryLogger
 
-from composer_ft.checkpoint.files import files_at
+from composer_ft.attempts.rewind import rewind
+from composer_ft.composer_adapter.loggers import file as file_backend
+from composer_ft.composer_adapter.loggers import mlflow as mlflow_backend
 from composer_ft.data import ResumableLoader
-from composer_ft.history.rewind import rewind
-from composer_ft.loggers import file as file_backend
-from composer_ft.loggers import mlflow as mlflow_backend
+from composer_ft.storage.registry import backend_for
 from tests import parts
+from tests.composer_adapter.loggers.backends import ACCURACY, ALL, FIT, KILLED, LOSS, Kill, Place, one_fit
 from tests.curriculum import files
-from tests.loggers.backends import ACCURACY, ALL, FIT, KILLED, LOSS, Kill, Place, one_fit
 
 SIX = list(range(6))
 FITS = list(enumerate([1, 1, 1, 2, 2, 2]))
@@ -71,7 +71,7 @@ def test_kills_in_two_fits_and_a_finished_run_that_is_run_again(tmp_path):
     assert before[1].status == "FINISHED"
 
 
-def test_the_status_says_how_the_last_start_ended(tmp_path):
+def test_the_status_says_how_the_last_attempt_ended(tmp_path):
     place = Place(tmp_path, ("mlflow", "wandb"))
 
     def statuses():
@@ -104,7 +104,7 @@ def test_a_fit_that_is_called_again_after_an_error(tmp_path):
 def test_a_new_run_leaves_the_old_logs_alone(tmp_path):
     place = Place(tmp_path)
     assert place.start() == 0
-    rewind(files_at(tmp_path / "run"), files_at(tmp_path / "rewound"), 1)
+    rewind(backend_for(tmp_path / "run"), backend_for(tmp_path / "rewound"), 1)
     assert place.start(folder="rewound", given={"mlflow": {"resume": True}}) == 0
     assert place.start(folder="loaded", load_path=str(parts.payloads(tmp_path / "run")[0]), load_weights_only=True) == 0
     assert place.start(autoresume=False, save_overwrite=True) == 0
@@ -192,7 +192,7 @@ def test_a_file_keeps_what_was_printed_beside_a_progress_bar(tmp_path, monkeypat
     assert (tmp_path / "test/logs-rank0.txt").read_text().count("a start") == 3
 
 
-def test_a_file_that_cannot_be_appended_to_goes_on_in_another(tmp_path, monkeypatch):
+def test_a_file_that_cannot_be_appended_to_continues_in_another(tmp_path, monkeypatch):
     def open_once(path, mode="r", *arguments, **options):
         if path.suffix == ".txt" and path.exists() and mode.startswith("a"):
             raise PermissionError
@@ -249,6 +249,6 @@ def test_the_loggers_of_a_curriculum(tmp_path):
 
 def test_a_run_that_records_no_metrics_has_no_callback_for_them(folder):
     def callbacks(**options):
-        return {type(each).__name__ for each in parts.trainer(folder, **options).state.callbacks}
+        return {type(callback).__name__ for callback in parts.trainer(folder, **options).state.callbacks}
 
     assert "Logs" in callbacks(loggers=InMemoryLogger()) - callbacks(log_to_console=True)

@@ -18,7 +18,7 @@ class Bars(Callback):
         self.seen = []
 
     def batch_start(self, state, logger):
-        (bars,) = (each for each in logger.destinations if isinstance(each, ProgressBarLogger))
+        (bars,) = (other for other in logger.destinations if isinstance(other, ProgressBarLogger))
         shown = bars.train_pbar.pbar.format_dict
         self.seen.append((shown["n"], shown["total"], shown["n"] - shown["initial"]))
 

@@ -1,1 +1,0 @@
-"""Object stores, through obstore. Nothing here needs torch."""

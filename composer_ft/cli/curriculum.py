@@ -1,0 +1,165 @@
+"""The commands that work on a curriculum file: ``init``, ``run``, ``plan``, ``export`` and ``schema``."""
+
+import json
+import os
+import re
+import shlex
+import sys
+import tempfile
+from importlib import resources
+from pathlib import Path
+
+import click
+
+from composer_ft.cli import launcher, startup
+from composer_ft.cli.messages import plain_messages
+from composer_ft.storage.registry import is_url, why_not_served
+
+_STARTER_NAME = "spirals"
+_file = click.argument("file", type=click.Path(path_type=Path))
+_overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path), default=f"{_STARTER_NAME}.yaml")
+def init(file: Path) -> None:
+    """Write a small curriculum to FILE, by default spirals.yaml.
+
+    It trains in seconds, with nothing to download. An existing file is never overwritten.
+
+    Example: composer-ft init my_run.yaml
+    """
+    if file.suffix.lower() not in (".yaml", ".yml"):
+        raise click.UsageError(f"A curriculum's name ends in .yaml, such as {file.stem}.yaml.")
+    # Named after the file, so that two curricula side by side do not share a folder.
+    name = re.sub(r"[^\w-]+", "_", file.stem)
+    starter = resources.files(__package__).joinpath("starter.yaml").read_text(encoding="utf-8")
+    try:
+        if not file.parent.exists():
+            file.parent.mkdir(parents=True)
+        with file.open("x", encoding="utf-8") as new:
+            new.write(starter.replace(f"run_name: {_STARTER_NAME}", f'run_name: "{name}"'))
+    except FileExistsError:
+        raise click.ClickException(f"{file} exists, and stays as it is. Give another name.") from None
+    except OSError as error:
+        raise click.ClickException(f"Cannot write {file}: {error.strerror}.") from None
+    path = shlex.quote(f"./{file}" if str(file).startswith("-") else str(file))
+    steps = {
+        f"run {path}": "train; kill it, and run it again",
+        f"status {shlex.quote(f'runs/{name}')}": "see where it stands, and what the kills have cost",
+        f"drill {path}": "check that it resumes exactly",
+    }
+    click.echo(f"Wrote {file}. Next:")
+    for command, purpose in steps.items():
+        click.echo(f"  composer-ft {command:{max(map(len, steps))}}  # {purpose}")
+
+
+@click.command()
+@_file
+@_overrides
+@click.option("--nproc", type=click.IntRange(min=1), default=1, help="The number of ranks to start on this machine.")
+@plain_messages()
+def run(file: Path, overrides: tuple[str, ...], nproc: int) -> None:
+    """Train the curriculum in FILE, or resume it where it stopped.
+
+    It shows a progress bar for each stage, and the scores after it. KEY=VALUE overrides a value of the file, with
+    dots between the levels and the stages numbered from 0.
+
+    The exit code is 0 when the run has finished, 1 for a mistake or a refusal, and 75 if a restart may help, as
+    after a stop, a hang or an outage of the storage: then run the same command again.
+
+    Example: composer-ft run spirals.yaml --nproc 2 stages.0.duration=2ep
+    """
+    if nproc > 1 and "RANK" in os.environ:
+        raise click.UsageError("A launcher has started the ranks already, so leave --nproc out.")
+    with startup.exit_on_signal():
+        from composer_ft.curriculum.config.check import load
+
+        source, curriculum = load(file, overrides)
+        if nproc > 1:
+            ranks = launcher.Launcher(nproc)
+        else:
+            launcher.stop_when_orphaned()
+            from composer_ft.curriculum.run import run as run_curriculum
+    if nproc > 1:
+        sys.exit(ranks.run(["-m", "composer_ft", "run", "--", str(file), *overrides]))
+    try:
+        run_curriculum(source, curriculum)
+    except KeyboardInterrupt:
+        sys.exit(launcher.INTERRUPTED)
+
+
+@click.command()
+@_file
+@_overrides
+@plain_messages()
+def plan(file: Path, overrides: tuple[str, ...]) -> None:
+    """Check the curriculum in FILE, and show what it would train.
+
+    It makes the same checks as run. It shows each stage's steps, samples, tokens, passes over the data and learning
+    rates, the learning rate's curve, and which stages a restart would skip. It trains nothing, and writes neither to
+    the save_folder nor to the token cache. KEY=VALUE overrides a value of the file.
+
+    Example: composer-ft plan spirals.yaml global_train_batch_size=128
+    """
+    from composer_ft.curriculum import edits
+    from composer_ft.curriculum.config.check import load
+
+    source, curriculum = load(file, overrides)
+    ledger = edits.saved_ledger(curriculum)
+    edits.check(source, curriculum, ledger)  # Before the slow imports.
+    from composer_ft.curriculum.display import show
+    from composer_ft.curriculum.dry_run import dry_run
+    from composer_ft.curriculum.plan import Plan
+
+    with tempfile.TemporaryDirectory() as scratch:
+        show(dry_run(Plan(source, curriculum, ledger, Path(scratch))))
+
+
+@click.command()
+@click.argument("run")
+@click.argument("destination")
+@_overrides
+@click.option("--checkpoint", type=int, help="The number of a kept checkpoint. By default, the newest intact one.")
+@click.option("--averaged", is_flag=True, help="Export the averaged weights of EMA or SWA.")
+@plain_messages()
+def export(run: str, destination: str, overrides: tuple[str, ...], checkpoint: int | None, averaged: bool) -> None:
+    """Write a run's weights for other tools.
+
+    RUN is a curriculum file, whose values KEY=VALUE overrides, or any run's save_folder. DESTINATION is a path or a
+    bucket's URL. If it ends in .safetensors, it is one file. Any other is a folder that transformers loads, with LoRA
+    merged in; that needs the curriculum file.
+
+    Example: composer-ft export runs/spirals model.safetensors --checkpoint 12
+    """
+    from composer_ft.curriculum.config.check import load
+
+    if (problem := why_not_served(destination)) is not None:
+        raise click.UsageError(problem)
+    is_one_file = destination.endswith(".safetensors")
+    is_folder = is_url(run) or Path(run).is_dir()
+    if is_folder and (overrides or not is_one_file):
+        raise click.UsageError("Give the curriculum file in place of the folder, or export to a .safetensors file.")
+    if not is_folder:
+        source, curriculum = load(Path(run), overrides)
+    from composer_ft.checkpoint.weights import read_weights
+    from composer_ft.curriculum.export import write_huggingface, write_safetensors
+
+    weights = read_weights(run if is_folder else curriculum.run_folder, checkpoint, averaged)
+    if is_one_file:
+        write_safetensors(weights, destination)
+    else:
+        write_huggingface(source, curriculum, weights, destination)
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of a curriculum file, for an editor.
+
+    Save it, and name it in the curriculum's first line: "# yaml-language-server: $schema=curriculum.json".
+
+    Example: composer-ft schema > curriculum.json
+    """
+    from composer_ft.curriculum.config.schema import json_schema
+
+    click.echo(json.dumps(json_schema(), indent=2))

@@ -1,0 +1,1 @@
+"""What Composer's built-in algorithms and callbacks need in order to resume exactly."""

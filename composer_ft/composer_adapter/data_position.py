@@ -1,0 +1,191 @@
+"""Track where a run stands in its data, and give Composer the batches from there."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from composer.core import DataSpec, State
+from torch.utils.data import DataLoader
+
+from composer_ft.composer_adapter.clock import epoch_length, to_stamp, to_timestamp
+from composer_ft.data.cursors.base import Cursor, EpochDiffers
+from composer_ft.data.cursors.replay import start_persistent_workers
+from composer_ft.data.cursors.streaming import StreamingCursor
+from composer_ft.data.identity import batching, dataset_of
+from composer_ft.data.implicit_state import ImplicitState
+from composer_ft.data.position import KINDS_KEPT_FOR_LATER_FITS, cursor_for
+from composer_ft.errors import SetupChangedError
+from composer_ft.ledger.config_diff import option_for
+from composer_ft.objects.encoding import Encoder
+from composer_ft.objects.graph import Graph
+from composer_ft.utils.caching import cache_by_identity
+from composer_ft.utils.logging import first_few, log_info, warn
+
+_CHANGES_THAT_MOVE_THE_DATA = {"batch_size", "data", "seed", "workers", "world_size"}
+_CHANGES_THAT_VOID_THE_POSITION = {"data", "workers"}
+_BY_NAME = "dataset/"
+_NO_BATCH = (
+    "The training loader gave no batch in a whole epoch, so the fit would never end. Its dataset may be empty or "
+    "smaller than one batch with drop_last=True, or it may be an iterator that is used up."
+)
+
+
+class DataPosition:
+    """Owns the cursor of the current fit's loader, and what earlier fits' loaders have left behind."""
+
+    def __init__(self, allowed: Collection[str], graph: Graph, device: torch.device) -> None:
+        self._allowed = allowed
+        self._cursor: Cursor | None = None
+        self._name = ""
+        """Names the dataset and its batching in the same way in every attempt: by the first fit that had them."""
+        self._next_name: str | None = None
+        self._names_of: Callable[[Any], dict[str, str]] = cache_by_identity(lambda dataset: {})
+        self._left: dict[str, dict[str, Any]] = {}
+        """By name, the cursors of stateful loaders as earlier fits left them. A later fit may use one again."""
+        self._tally: dict[str, int] = {}
+        self._taken: Counter[Any] = Counter()
+        self._implicit = ImplicitState(graph, device)
+        """Of the loaders of all fits so far, those of evaluators too."""
+        self._of_this_fit: list[ImplicitState] = []
+        self._prefix = ""
+        """Under which the objects of this fit's training loader are saved."""
+        self._follows_a_checkpoint = False
+
+    @property
+    def cursor(self) -> Cursor:
+        assert self._cursor is not None
+        return self._cursor
+
+    def exactness_warnings(self) -> list[str]:
+        loader = self.cursor.loader
+        warnings = self.cursor.exactness_warnings()
+        if isinstance(loader, DataLoader) and loader.num_workers and not loader.in_order:
+            warnings.append("with in_order=False the order of batches depends on timing: set in_order=True")
+        return warnings
+
+    def iterators(self) -> list[str]:
+        """The attributes in the training loader that hold an iterator, whose position cannot be saved."""
+        return self._of_this_fit[0].iterators()
+
+    def name_next_fit(self, name: str) -> None:
+        """Name the data of the fits from now on. This is for a caller that does not build the data of every fit."""
+        self._next_name = name
+
+    def hold_dataset(self, name: str, dataset: Any) -> None:
+        """Save the state of ``dataset`` under its name, and not under the first fit that happens to have it."""
+        self._implicit.add(dataset, f"{_BY_NAME}{name}./")
+
+    def begin_fit(self, state: State, spec: DataSpec, index: int, is_same_pass: bool, stops: Collection[int]) -> None:
+        """Switch to the loaders in ``state``. ``stops`` has the ids of objects that are no data, such as the model."""
+        assert state.dataloader is not None
+        loader = state.dataloader
+        left = None if self._cursor is None else self._cursor.save()
+        if left is not None and left["kind"] in KINDS_KEPT_FOR_LATER_FITS:
+            self._left[self._name] = left
+        eval_specs = [evaluator.dataloader for evaluator in state.evaluators]
+        loaders = enumerate([loader, *(eval_spec.dataloader for eval_spec in eval_specs)], start=1)
+        self._of_this_fit = [self._implicit.add(source, f"{index}/{number}/", stops) for number, source in loaders]
+        for number, data_spec in enumerate([spec, *eval_specs], start=1):
+            for name in ("batch_transforms", "microbatch_transforms"):
+                if getattr(transform := getattr(data_spec, name), "__self__", None) is not data_spec:
+                    self._implicit.add(transform, f"{index}/{number} {name}/", stops)
+        self._prefix = f"{index}/1/"
+        self._cursor = cursor_for(loader, self._of_this_fit[0], self._tally, self._taken)
+        names = self._names_of(dataset_of(loader))
+        self._name = self._next_name or names.setdefault(repr(batching(loader)), str(index))
+        # Not verified, as the script may well change a transform between two fits.
+        self._cursor.restore(left if is_same_pass else self._left.get(self._name), verify=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        cursor = self.cursor.save()  # First, as it brings the tally up to date.
+        left = {name: state for name, state in self._left.items() if name != self._name}
+        return {"cursor": cursor, "left": left, "tally": dict(self._tally), "held": self._implicit.get_state()}
+
+    def encode_objects(self, encoder: Encoder) -> None:
+        """Show ``encoder`` all that has changed in the loaders' objects."""
+        self._implicit.get_state(encoder)
+
+    def load_state_dict(self, state: dict[str, Any], changed: Collection[str]) -> list[str]:
+        """Go to a saved position, and return what could not be restored. ``changed`` has the changed config keys."""
+        self._follows_a_checkpoint = True
+        problems = []
+        if "data" not in changed:  # Other data must not get the old sampler's order.
+            problems = self._implicit.set_state(state["held"])
+            if gone := [key.removeprefix(self._prefix) for key in self._implicit.unbuilt(state["held"], self._prefix)]:
+                log_info(f"The script no longer builds these, so their saved state is left out: {first_few(gone)}.")
+        self._implicit.keep_unbuilt(state["held"], _BY_NAME)
+        self._left = dict(state["left"])
+        self._tally = dict(state["tally"])
+        self._cursor = cursor_for(self.cursor.loader, self._of_this_fit[0], self._tally, self._taken)
+        if _CHANGES_THAT_VOID_THE_POSITION.isdisjoint(changed):
+            self._cursor.restore(state["cursor"], verify=_CHANGES_THAT_MOVE_THE_DATA.isdisjoint(changed))
+        return problems
+
+    def take_over(self, dataset_state: Any) -> None:
+        """Resume from one of Composer's checkpoints, which holds at most the state of a ``StreamingDataset``."""
+        self._follows_a_checkpoint = True
+        if dataset_state and isinstance(self.cursor, StreamingCursor):
+            self.cursor.load_state_dict({"dataset": dataset_state}, verify=False)
+
+    def open_epoch(self, state: State) -> Iterator[Any]:
+        """The batches that are left of the epoch in which ``state`` stands."""
+        position = int(state.timestamp.batch_in_epoch)
+        length = epoch_length(state)
+        # Composer sets this when a load_path has given the dataset a state.
+        if state.dataset_resumption.pop("train", False) and isinstance(self.cursor, StreamingCursor):
+            self.take_over(self.cursor.loader.dataset.state_dict(0, True))
+        if length == 0 and not position:
+            raise ValueError(_NO_BATCH)
+        if length is not None and position >= length:
+            return iter(())
+        if position and not self.cursor.knows_its_epoch and not self._follows_a_checkpoint:
+            log_info(f"The clock stands within an epoch, so the loader's first {position:,} batches are passed over.")
+        elif position and not self.cursor.knows_its_epoch:
+            warn(
+                "The checkpoint does not hold this epoch's order, so the rest of the epoch may repeat or miss samples."
+            )
+        self._follows_a_checkpoint = False
+        try:
+            batches = self.cursor.open(int(state.timestamp.epoch), position, length)
+        except EpochDiffers as difference:
+            self._accept_or_refuse(state, difference)
+            return self.open_epoch(state)
+        batches = self._implicit.watch_first_read(batches, self._of_this_fit[0])
+        batches = batches if length is None else islice(batches, length - position)
+        return batches if position else _at_least_one(batches)
+
+    def open_evaluation(self, state: State) -> Iterator[Any]:
+        """The batches of the loader that is being evaluated."""
+        assert state.dataloader is not None
+        start_persistent_workers(state.dataloader)
+        batches = iter(state.dataloader)
+        for evaluator, own in zip(state.evaluators, self._of_this_fit[1:], strict=False):
+            if evaluator.dataloader.dataloader is state.dataloader:
+                return self._implicit.watch_first_read(batches, own)
+        return batches
+
+    def _accept_or_refuse(self, state: State, difference: EpochDiffers) -> None:
+        problem = f"The training data changed: when the epoch is opened again, {difference}."
+        if "data" in self._allowed:
+            warn(f"{problem} As allowed, the epoch begins again at its first sample.")
+            state.timestamp = to_timestamp(to_stamp(state.timestamp).at_epoch_start())
+        elif "order" in self._allowed:
+            warn(f"{problem} As allowed, it resumes at the same position, so samples may be repeated or missed.")
+            self.cursor.load_state_dict(self.cursor.state_dict(), verify=False)
+        else:
+            raise SetupChangedError(
+                f"Cannot resume at batch {int(state.timestamp.batch):,}. {problem}\n"
+                f"Restore the data, or pass {option_for({*self._allowed, 'data'})} to begin the new data at its first "
+                "sample. If the data is the same, but depends on something that is not saved, pass "
+                f"{option_for({*self._allowed, 'order'})} to resume at the same position."
+            ) from None
+
+
+def _at_least_one(batches: Iterator[Any]) -> Iterator[Any]:
+    first = list(islice(batches, 1))
+    if not first:
+        raise ValueError(_NO_BATCH)
+    yield first.pop()
+    yield from batches

@@ -1,0 +1,32 @@
+"""Connect the ranks through Composer."""
+
+import inspect
+import os
+from typing import Any
+
+from composer.utils import dist, get_device
+
+from composer_ft.composer_adapter.internals.trainer import ComposerTrainer
+from composer_ft.preemption.watchdog import start_up_limit
+from composer_ft.torch_utils.distributed import TorchCoordinator
+
+DIST_TIMEOUT: float = inspect.signature(ComposerTrainer).parameters["dist_timeout"].default
+_SECONDS_TO_END_A_HANG = 60
+
+
+def default_timeout(hang_timeout: float | None) -> float:
+    """The collectives' timeout. It must not come before the watchdog, as it ends the ranks with exit code 1."""
+    if hang_timeout is None:
+        return DIST_TIMEOUT
+    return max(DIST_TIMEOUT, start_up_limit(hang_timeout) + _SECONDS_TO_END_A_HANG)
+
+
+def join(device: Any, timeout: float) -> TorchCoordinator:
+    """Connect the ranks. Composer's constructor would, but they have to agree on a checkpoint before it runs."""
+    if "GROUP_RANK" in os.environ:  # torchrun's name for what Composer requires.
+        os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
+    if dist.get_world_size() == 1:
+        return TorchCoordinator()
+    device = get_device(device)
+    dist.initialize_dist(device, timeout)
+    return TorchCoordinator(device.tensor_to_device)

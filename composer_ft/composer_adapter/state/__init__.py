@@ -1,0 +1,1 @@
+"""Turn Composer's ``State`` into a snapshot, and back."""

@@ -1,0 +1,71 @@
+"""The built-in models and datasets. A module is imported only when a curriculum names one of its components.
+
+To add one, write a function that returns it, and give that a name in ``config/names.py``. Its parameters are the YAML
+arguments, except ``context``, which receives the ``Context``. It raises ``BadArgument`` for a mistake in one of them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from composer.models import ComposerClassifier
+
+
+class BadArgument(ValueError):
+    """A mistake in one argument of a component, so that the message can name its line."""
+
+    def __init__(self, argument: str, cause: str) -> None:
+        super().__init__(cause)
+        self.argument = argument
+
+
+@dataclass
+class Context:
+    """What a component may need of the rest of the file. The model is built first, and fills in what it knows."""
+
+    folder: Path
+    """What paths are relative to."""
+    cache: Path
+    scratch: Path | None
+    """If set, new cache entries go here, and are not kept."""
+    seed: int
+    max_seq_len: int | None
+    will_be_sharded: bool = False
+    """Whether FSDP takes the model next, so that it may be built without weights."""
+    tokenizer: Any = None
+    collate: Callable[[list[Any]], Any] | None = None
+    """Makes the model's batch from rows of any dataset."""
+    labels: list[str] | None = None
+    """The names of a text classifier's classes."""
+    takes_pairs: bool = False
+    """Whether the model wants ``(input, label)`` for a sample."""
+    classes: list[str] | None = None
+    """The classes of the first image folder."""
+
+    def learn_from(self, model: Any) -> None:
+        """Add what a built model knows. The file's values come first."""
+        self.tokenizer = self.tokenizer or getattr(model, "tokenizer", None)
+        self.max_seq_len = self.max_seq_len or getattr(model, "max_seq_len", None)
+        self.takes_pairs = isinstance(model, ComposerClassifier)
+
+    def use_tokenizer(self, tokenizer: Any, max_seq_len: int) -> None:
+        """Note how the model that is being built reads text."""
+        self.tokenizer = tokenizer
+        self.max_seq_len = max_seq_len
+
+    def use_collate(self, collate: Callable[[list[Any]], Any], labels: list[str] | None = None) -> None:
+        """Note how that model's batches are made."""
+        self.collate = collate
+        self.labels = labels
+
+    def first_classes(self, names: list[str]) -> list[str]:
+        """Note an image folder's classes, and return those of the first folder."""
+        self.classes = self.classes or names
+        return self.classes
+
+    def require_tokenizer(self) -> int:
+        """Check that text can be tokenised, and return the number of tokens in a sample."""
+        if self.tokenizer is None or self.max_seq_len is None:
+            raise ValueError("text needs a Hugging Face model, or tokenizer and max_seq_len at the top of the file")
+        return self.max_seq_len

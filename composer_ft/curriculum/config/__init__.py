@@ -1,0 +1,1 @@
+"""Read and check a curriculum file. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""One cursor for each way to put a loader back where it was."""

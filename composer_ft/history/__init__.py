@@ -1,1 +1,0 @@
-"""What a run's folder tells of its past. Nothing here needs torch, unless it is asked to load."""

@@ -1,1 +1,0 @@
-"""What the algorithms and callbacks that Composer ships need in order to resume exactly."""

@@ -1,0 +1,1 @@
+"""Helpers for plain torch. Nothing here imports Composer."""

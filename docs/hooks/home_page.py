@@ -1,0 +1,12 @@
+"""A MkDocs hook that makes the README the manual's home page, so that its text is written once."""
+
+from pathlib import Path
+
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import File, Files
+
+
+def on_files(files: Files, config: MkDocsConfig) -> Files:
+    readme = Path(config.config_file_path).with_name("README.md").read_text()
+    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
+    return files
