@@ -8,7 +8,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +31,7 @@ from composer_ft.resume_check.check import ResumeCheck
 from composer_ft.storage.retention import Facts, milestone
 from composer_ft.storage.retry import asking_for_a_restart, checkpoint_error
 from composer_ft.storage.shared_folder import FolderLock
+from composer_ft.survivors.rescue import Survivors, silence_limit
 from composer_ft.torch_utils.distributed import TorchCoordinator
 from composer_ft.utils.coordinator import PatientCoordinator
 from composer_ft.utils.logging import log, log_info, warn
@@ -53,6 +54,7 @@ class Session:
     """Whether an error saves the last completed step."""
     hang_timeout: float | None
     max_attempts_without_progress: int | None
+    dist_timeout: float
 
     def __post_init__(self) -> None:
         coordinator = self.coordinator
@@ -61,8 +63,10 @@ class Session:
         self.lock = FolderLock(backend, coordinator)
         name = self._patient.broadcast("Starting", lambda: new_name(backend))
         self.attempt = AttemptRecorder(backend, name, coordinator.rank, coordinator.size, _launch_time())
-        watched = (self.manager.writer.activity, self.monitor.unanswered_stop)
+        watched = (self.manager.writer.activity, self.monitor.unanswered_stop, self._save_after_a_hang)
         self.watchdog = Watchdog(self.hang_timeout, self.attempt, coordinator, *watched)
+        silence = silence_limit(self.dist_timeout, self.hang_timeout)
+        self._survivors = Survivors(self.manager, coordinator, self.attempt, self.watchdog, silence)
         self._progress = ProgressLog(coordinator.rank)
         self._period = self.manager.options.retention.period
         self._check = ResumeCheck(backend, self.attempt, coordinator, self.allowed)
@@ -72,7 +76,6 @@ class Session:
         self._fits = 0
         self._has_trained = False
         self._saved_batch = 0
-        self._needs_the_running_save = False
         self._earlier_error = getattr(sys, "last_value", None)
 
     @contextlib.contextmanager
@@ -140,6 +143,7 @@ class Session:
             warn("save_on_exception has no effect under FSDP1, whose state cannot be read within a step.")
         self._stop_if_asked()
         self._check.begin_fit(state, record, index, exactness_warnings, self.manager.replaces_a_run)
+        self._survivors.begin_training(state)
 
     def see_batch(self, batch: Any) -> None:
         """Call it before any hook has seen the batch."""
@@ -150,6 +154,14 @@ class Session:
         self.monitor.begin_step()
         self.attempt.begin_step(state.learning_rate)
         self._check.begin_step(state)
+
+    def message_to_all(self) -> Any:
+        """What ``begin_update`` needs from this rank."""
+        return self._survivors.message()
+
+    def begin_update(self, messages: list[Any]) -> None:
+        """Call it after the step's last collective, with every rank's ``message_to_all``."""
+        self._survivors.begin_update(messages)
 
     def end_step(self) -> None:
         state = self._fit_state
@@ -162,6 +174,11 @@ class Session:
             self.policy.propose(SaveReason.BAD_LOSS)
         if self._progress.is_due_after(loss):
             self._progress.show_progress(state.record(), state.learning_rate())
+
+    def keep_step(self, pending: Callable[[], dict[str, Any] | None]) -> None:
+        """Call it after ``end_step``, before any evaluation. A restart from here would do what ``pending`` gives."""
+        self._survivors.end_step(pending)
+        self._check.compare()
 
     def safe_point(self, is_due: bool, is_after_step: bool) -> None:
         """Save if that is pending, and stop if the ranks vote for it.
@@ -195,7 +212,7 @@ class Session:
 
     def before_evaluation(self, pending: dict[str, Any]) -> None:
         """Remember this moment, so that a stop need not wait for the evaluation. A restart then does ``pending``."""
-        self._last_safe_point.take_before_evaluation(self._fit_state, pending)
+        self._survivors.before_evaluation(self._last_safe_point.take_before_evaluation(self._fit_state, pending))
         self._leave_evaluation_if_asked()
 
     def end_evaluation_batch(self) -> None:
@@ -228,8 +245,8 @@ class Session:
         snapshot = snapshot or self.coordinator.run_on_all("Capturing the state", state.capture)
         ledger = state.ledger_with(record)
         in_background = self.manager.options.in_background and not wait
-        self.manager.save(state, snapshot, ledger, scores, in_background, is_irreplaceable, is_a_stop)
-        self._needs_the_running_save = bool(scores) or not REPLACEABLE.issuperset(reasons)
+        is_needed = bool(scores) or not REPLACEABLE.issuperset(reasons)
+        self.manager.save(state, snapshot, ledger, scores, in_background, is_irreplaceable, is_needed, is_a_stop)
         self._check.save_began(record.now.batch)
         self.policy.timer.save_began(time.monotonic() - began)
         self.attempt.account("save_seconds")
@@ -314,10 +331,10 @@ class Session:
     def _saving(self, state: FitState) -> Iterator[None]:
         self._state = state
         try:
-            with self._finishing_the_save_on_error():
+            with self._finishing_the_save_on_error(), self._survivors.watching():
                 yield
-            if self.monitor.has_stepped:
-                self._stop_if_asked()
+                if self.monitor.has_stepped:
+                    self._stop_if_asked()
         except Exception as error:
             if self.monitor.has_stepped:
                 self._progress.show_failure(state.batch, error)
@@ -346,12 +363,12 @@ class Session:
                     error.add_note(f"The running save has failed too: {problem}")
             raise
 
+    def _save_after_a_hang(self) -> None:
+        self._survivors.save_after_a_hang()
+
     def _save_last_step(self) -> str:
         """After an error, save the last completed step if that can be exact. Return what has happened, in words."""
-        ledger = self.manager.ledger()
-        stays = "There is no checkpoint."
-        if ledger is not None:
-            stays = f"The newest checkpoint is of batch {ledger.records[-1].now.batch:,}."
+        stays = self.manager.newest_in_words()
         try:
             with self.coordinator.after_failure():
                 rollback = self._last_safe_point.before_error()
@@ -373,7 +390,8 @@ class Session:
         """Give up the running save, unless it has to be kept, or is the last that can end in time."""
         stop_time = self.monitor.stop_time
         is_expected = self.policy.saves_known_steps and self.manager.options.retention.last < 0
-        waits = self._needs_the_running_save or stop_time.is_too_slow
+        running = self.manager.writer.running
+        waits = (running is not None and running.is_needed) or stop_time.is_too_slow
         waits |= is_expected and stop_time.has_time_for_two_saves
         if self.manager.writer.is_busy and not self.coordinator.max(waits):
             self.manager.writer.cancel()
@@ -467,6 +485,7 @@ class NullSession:
 
     starting = fit = _surround
     restored = begin_training = rewind = see_batch = begin_step = end_step = _ignore
+    message_to_all = begin_update = keep_step = _ignore
     before_evaluation = end_evaluation_batch = end_evaluation = _ignore
     save_if_pending = wait_until_finished = close = _ignore
 

@@ -26,7 +26,9 @@ from composer_ft.composer_adapter.guarding import Rewind
 from composer_ft.composer_adapter.import_checkpoint import ImportingManager
 from composer_ft.composer_adapter.internals.hooked_trainer import HookedTrainer
 from composer_ft.composer_adapter.internals.loggers import patch_wandb, uploads_files
+from composer_ft.composer_adapter.internals.steps import without_ddp
 from composer_ft.composer_adapter.internals.trainer import hparams_corrected, mute_loggers
+from composer_ft.composer_adapter.invariance import arguments as invariance
 from composer_ft.composer_adapter.ledger_tracker import LedgerTracker, tracker_among
 from composer_ft.composer_adapter.loggers import progress_bar
 from composer_ft.composer_adapter.loggers.backend import RunContext
@@ -65,6 +67,8 @@ class Trainer(HookedTrainer):
         trust_checkpoints: Load checkpoints without restriction, which can run code from them.
         save_on_exception: After an error in the loader, the forward or the backward pass, save the last completed step.
         save_in_background: Train on while a checkpoint is written. It takes the host memory of one checkpoint.
+        rank_invariant: Give the same bits on any number of ranks. It needs a ``ResumableLoader``, and a number as
+            ``device_train_microbatch_size``.
         hang_timeout: Exit with code 75 after this long without progress: seconds, or a time such as ``"10min"``.
         max_attempts_without_progress: Refuse to start, with exit code 1, once so many in a row have saved nothing.
         allow_nonfinite: Patterns for the names of weights that become NaN or infinite on purpose, such as ``["*"]``.
@@ -97,6 +101,7 @@ class Trainer(HookedTrainer):
         trust_checkpoints: bool = False,
         save_on_exception: bool = False,
         save_in_background: bool = True,
+        rank_invariant: bool = False,
         hang_timeout: float | str | datetime.timedelta | None = None,
         max_attempts_without_progress: int | None = None,
         allow_nonfinite: str | Sequence[str] | None = None,
@@ -138,6 +143,8 @@ class Trainer(HookedTrainer):
         if any_records(loggers):  # Each callback costs a step some time.
             callbacks.insert(0, self._logs)
         hparams = arguments.as_hparams(named, given)
+        is_invariant = rank_invariant and invariance.is_possible(kwargs)
+        self._needs_a_microbatch_size = is_invariant and kwargs.get("device_train_microbatch_size") is None
 
         with session.starting():
             load_path = LoadPath(kwargs, manager, self._tracker, trust_checkpoints)
@@ -151,11 +158,13 @@ class Trainer(HookedTrainer):
                 begins_anew = not autoresume and (given["save_overwrite"] or not is_used)
                 context = RunContext(kwargs["run_name"], manager.backend, is_restart, manager.is_importing)
                 self._logs.claim(loggers, context, begins_anew)
-            with hparams_corrected(hparams), load_path.reading(is_restart) as source:
+            unwrapped = without_ddp() if is_invariant else contextlib.nullcontext()
+            with hparams_corrected(hparams), unwrapped, load_path.reading(is_restart) as source:
                 kwargs["load_path"] = source
                 super().__init__(callbacks=callbacks, spin_dataloaders=False, **kwargs)
             load_path.check_model(self.state, session.coordinator)
-            self._runner = FitRunner(self.state, self._tracker, session, manager, is_save_due, self._strict)
+            options = (is_save_due, self._strict, is_invariant)
+            self._runner = FitRunner(self.state, self._tracker, session, manager, *options)
             loaded_rng = self._take_loaded_rng()
             if manager is not None and is_restart:
                 self._resume_run(manager, load_path)
@@ -218,6 +227,9 @@ class Trainer(HookedTrainer):
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string, not {name!r}.")
         _note_spinning(spin_dataloaders)
+        if self._runner.is_invariant:
+            invariance.check_microbatch_size(kwargs.get("device_train_microbatch_size"), self._needs_a_microbatch_size)
+            self._needs_a_microbatch_size = False
         self._fit_name = name
         while True:
             with contextlib.suppress(Rewind):
@@ -368,7 +380,8 @@ def _open_session(
     policy, is_save_due = parse_interval("1ep" if is_left_to_composer else given["save_interval"])
     hang_timeout = parse_limit(given["hang_timeout"], "hang_timeout")
     most_attempts = arguments.attempt_limit(given["max_attempts_without_progress"])
-    coordinator = ranks.join(kwargs.get("device"), kwargs.get("dist_timeout", ranks.default_timeout(hang_timeout)))
+    dist_timeout = kwargs.get("dist_timeout", ranks.default_timeout(hang_timeout))
+    coordinator = ranks.join(kwargs.get("device"), dist_timeout, given["rank_invariant"])
     if is_left_to_composer:
         kwargs |= arguments.for_composers_saver(given)
     if not saves_by_itself:
@@ -381,7 +394,7 @@ def _open_session(
         callbacks.append(Preemption())
     monitor = monitor_among(callbacks)
     assert monitor is not None
-    options = (allowed, given["save_on_exception"], hang_timeout, most_attempts)
+    options = (allowed, given["save_on_exception"], hang_timeout, most_attempts, dist_timeout)
     return Session(manager, policy, monitor, coordinator, *options), manager, is_save_due
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+import warnings
 from itertools import pairwise
 
 import composer
@@ -191,6 +192,14 @@ def weights(a_trainer, whole=False):
 
 def assert_same(one, other):
     assert first_difference(one, other) is None
+
+
+def warned(function, *arguments):
+    """What ``function`` returns, and the texts of the ``ResumeWarning``s that it gives."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = function(*arguments)
+    return result, [str(warning.message) for warning in caught if warning.category is composer_ft.ResumeWarning]
 
 
 def files_in(folder):

@@ -53,6 +53,7 @@ class AttemptRecorder:
         self._trace = Trace()
         self._backend = backend
         self._rank = rank
+        self._writes = not rank
         self._heartbeat = HEARTBEAT_SECONDS if backend.root is None else _HEARTBEAT_ON_A_DISK
         self._thread: threading.Thread | None = None
         self._changing = threading.Lock()
@@ -103,7 +104,7 @@ class AttemptRecorder:
         is_forked = os.getpid() != self._record.pid
         with contextlib.nullcontext() if is_forked else self._changing:
             self._record = replace(self._record, updated=time.time(), **counted, **values)
-        if self._rank or is_forked:
+        if not self._writes or is_forked:
             return
         if (thread := self._thread) is not None and thread.is_alive():
             if not wait:
@@ -185,6 +186,14 @@ class AttemptRecorder:
         """Record that the watchdog is ending the attempt."""
         self._write_stacks(stacks)
         self.update(status="stalled", reason=reason)
+
+    def note_rescue(self, batch: int | None, **ending: Any) -> None:
+        """Record, on any rank, that survivors have saved ``batch`` or nothing, and how the attempt ends."""
+        self._writes = True
+        if batch is not None and batch != self._record.saved_batch:
+            self._trace.add_save(self.step_of(batch))
+            ending |= {"saves": self._record.saves + 1, "saved_batch": batch}
+        self.update(stalled_since=None, **ending)
 
     def mark_killed(self, name: Any) -> None:
         """Mark the attempt that had the lock before as killed, if its record still says that it is running."""

@@ -1,5 +1,6 @@
 """Write snapshots to the store, one at a time, while training continues."""
 
+import contextlib
 import functools
 import json
 import secrets
@@ -18,7 +19,7 @@ from composer_ft.checkpoint.snapshot import TRACKER, Snapshot
 from composer_ft.checkpoint.staging import Arena, Staged
 from composer_ft.errors import CheckpointError
 from composer_ft.objects.tensors import tensor_bytes
-from composer_ft.storage.background import SaveActivity, SaveFuture
+from composer_ft.storage.background import Abandoned, SaveActivity, SaveFuture
 from composer_ft.storage.commit import Commit, Part
 from composer_ft.storage.manifest import Manifest
 from composer_ft.storage.store import Store
@@ -49,12 +50,23 @@ class SaveOrder:
     """As in ``Commit``."""
     is_irreplaceable: bool = False
     """Whether no later step can stand in for this one, so that all is copied at once and nothing can tear it."""
+    is_needed: bool = False
+    """Whether the run counts on this very checkpoint, so that no later one may be committed in its place."""
     is_urgent: bool = False
     """Whether the machine is about to go, so that the write may take all threads and ranks."""
     may_copy: bool = False
     """Whether an urgent save may take the host memory of a copy."""
     is_folder_shared: bool = False
     """Whether all ranks are known to see the same folder."""
+
+
+class Running(NamedTuple):
+    """A save as all ranks know it."""
+
+    number: int
+    token: str
+    batch: int
+    is_needed: bool
 
 
 class SaveResult(NamedTuple):
@@ -100,6 +112,8 @@ class AsyncWriter:
         self._can_stage = True
         self._copies_optimizer_later = True
         self._token: int | None = None
+        self.running: Running | None = None
+        """The last save that has begun, until all ranks know its result."""
         self._waits = 0
         self._is_slow = False
         self._committed_at = time.monotonic()
@@ -136,6 +150,7 @@ class AsyncWriter:
         token = self._next_token()
         self._result = SaveResult()
         self._waited = 0.0
+        self.running = Running(self._store.next_number, token, fit.batch, order.is_needed)
         live = Content.of(snapshot, coordinator.rank, None if fit.shard_folder is None else self._planner)
         all_ranks_write = live.shards is not None or any(rank.get("has_a_file") for rank in snapshot.ranks)
         is_on_a_gpu = order.is_urgent and not fit.hardware().is_cpu
@@ -154,11 +169,11 @@ class AsyncWriter:
         if all_ranks_write or not coordinator.rank:
             ledger = snapshot.state["callbacks"][TRACKER]["ledger"]
             number = self._store.next_number
-            guard = self._barrier
+            has_held = (lambda: True) if self._barrier is None else self._barrier.has_held
 
             def work() -> None:
                 commit = Commit(self._store, number, token, json.loads(ledger), order.notes, future, order.make_room)
-                self._write(commit, coordinator if all_ranks_write else Coordinator(), files, main, order, guard)
+                self._write(commit, coordinator if all_ranks_write else Coordinator(), files, main, order, has_held)
 
             if staged is None:
                 self._begin_to_wait(future)
@@ -187,6 +202,7 @@ class AsyncWriter:
             return own
 
         results = self._coordinator.all_gather(f"Saving checkpoint {number}", outcome)
+        self.running = None
         first = results[0]._replace(nonfinite=tuple(name for result in results for name in result.nonfinite))
         if first.manifest is not None:
             self._store.set_latest(first.manifest)
@@ -227,6 +243,36 @@ class AsyncWriter:
             self.join()
         return future.take_error()
 
+    def end_alone(self, waiting: Callable[[], None]) -> None:
+        """After a rank is lost, let this one's part of the running save end. Any thread may call it.
+
+        ``waiting`` is called whenever that has made progress.
+        """
+        if (future := self._future) is None:
+            return
+        future.limit_wait_for_other_ranks()
+        if self.running is None or not self.running.is_needed:
+            future.cancel()
+        progress = None
+        while not future.wait(_POLL_SECONDS):
+            if progress != future.progress:
+                progress = future.progress
+                waiting()
+
+    def save_alone(
+        self, snapshot: Snapshot, order: SaveOrder, is_intact: Callable[[], bool], future: SaveFuture
+    ) -> SaveResult:
+        """Write and commit the ``snapshot`` of all ranks, on this rank and this thread."""
+        self._result = SaveResult()
+        ledger = json.loads(snapshot.state["callbacks"][TRACKER]["ledger"])
+        token = secrets.token_hex(4)  # Another survivor may be writing the same number.
+        commit = Commit(self._store, self._store.next_number, token, ledger, order.notes, future, order.make_room)
+        files = Files(Content.of(snapshot, 0, None), 0, order.filename)
+        future.retries.training_waits(unsaved_seconds=time.monotonic() - self._committed_at)
+        with contextlib.suppress(Abandoned):
+            self._write(commit, Coordinator(), lambda: files, None, order, is_intact)
+        return self._result
+
     def free_memory(self) -> None:
         """Release the host buffers."""
         self.join()
@@ -255,7 +301,7 @@ class AsyncWriter:
         files: Callable[[], Files],
         main: Part | None,
         order: SaveOrder,
-        guard: barrier.OptimizerBarrier | None,
+        has_held: Callable[[], bool],
     ) -> None:
         """The work of the writing thread."""
 
@@ -265,7 +311,7 @@ class AsyncWriter:
             return [] if self._result.nonfinite else files().parts(main or files().main())
 
         def is_intact() -> bool:
-            self._note(is_torn=guard is not None and not guard.has_held())
+            self._note(is_torn=not has_held())
             return not (self._result.is_torn or self._result.nonfinite)
 
         manifest = commit.run(writers, parts, is_intact, lambda written: files().index(written))

@@ -54,11 +54,34 @@ class FitState(Protocol):
     def is_within_a_fit(self) -> bool:
         """False while the script only loads or evaluates."""
 
+    @property
+    def is_rank_invariant(self) -> bool:
+        """Whether the fit gives the same bits on any number of ranks, so that no rank has any state of its own."""
+
+    @property
+    def can_be_saved_by_one_rank(self) -> bool:
+        """Whether each rank has the whole model, and a step needs no other rank once its update has begun."""
+
     def can_save(self) -> bool:
         """Whether a restart could resume from the safe point at which the loop stands."""
 
     def capture(self) -> Snapshot:
         """This rank's state. It shares its tensors with the live one."""
+
+    def capture_loop(self) -> Snapshot:
+        """The part of ``capture`` that changes from step to step, and is quick to read: the clock, hooks and data."""
+
+    def capture_model(self) -> Snapshot:
+        """The part of ``capture`` that has the model and the optimizer."""
+
+    def capture_metadata(self) -> Snapshot:
+        """The rest of ``capture``, which no restart reads."""
+
+    def capture_own(self) -> dict[str, Any]:
+        """This rank's ``rng`` state, and what a step changes of its ``entry`` among a snapshot's ranks."""
+
+    def logger_names(self) -> set[str]:
+        """The classes of the hooks that only report, so that their state may be any rank's."""
 
     def record(self) -> FitRecord:
         """The record of the running fit, up to this moment."""

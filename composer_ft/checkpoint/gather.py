@@ -1,5 +1,7 @@
 """Combine what each rank has captured into the snapshot that gets written."""
 
+from dataclasses import replace
+
 import torch
 
 from composer_ft.checkpoint import per_rank
@@ -26,9 +28,13 @@ def gather_snapshot(snapshot: Snapshot, ledger: Ledger, coordinator: Coordinator
         own = tree.mapped(own, lambda path, value: value.cpu() if isinstance(value, torch.Tensor) else value)
     gathered = coordinator.all_gather("Gathering the state", lambda: (snapshot.payload["rng"][0], own))
     rng, ranks = zip(*gathered, strict=True)
+    payload = {"state": snapshot.state, "rng": list(rng)}
+    return with_ledger(Snapshot(payload, {**snapshot.resume, "ranks": list(ranks)}, rank_files), ledger)
+
+
+def with_ledger(snapshot: Snapshot, ledger: Ledger) -> Snapshot:
     callbacks = {**snapshot.state["callbacks"], TRACKER: {"ledger": ledger.to_json()}}
-    state = {**snapshot.state, "callbacks": callbacks}
-    return Snapshot({"state": state, "rng": list(rng)}, {**snapshot.resume, "ranks": list(ranks)}, rank_files)
+    return replace(snapshot, payload={**snapshot.payload, "state": {**snapshot.state, "callbacks": callbacks}})
 
 
 def _differences_from_rank_zero(snapshot: Snapshot, coordinator: Coordinator) -> per_rank.Differences:

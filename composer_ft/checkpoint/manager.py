@@ -1,6 +1,9 @@
 """Save checkpoints into a run's ``save_folder``, restore them from it, and delete the old ones."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +12,15 @@ from composer_ft.checkpoint.async_writer import AsyncWriter, SaveOrder, SaveResu
 from composer_ft.checkpoint.catalog import Catalog
 from composer_ft.checkpoint.divergence import DivergenceCheck
 from composer_ft.checkpoint.extras import Place
-from composer_ft.checkpoint.fit_state import FitState
-from composer_ft.checkpoint.gather import gather_snapshot
+from composer_ft.checkpoint.fit_state import FitState, GuardView
+from composer_ft.checkpoint.gather import gather_snapshot, with_ledger
 from composer_ft.checkpoint.options import SaveOptions
 from composer_ft.checkpoint.snapshot import Snapshot
 from composer_ft.checkpoint.state.parameters import parameters_of
 from composer_ft.errors import CheckpointError
 from composer_ft.ledger.records import Ledger
+from composer_ft.storage.background import SaveFuture
+from composer_ft.storage.commit import Overtaken
 from composer_ft.storage.manifest import Damaged, Manifest
 from composer_ft.storage.pruning import Pruner
 from composer_ft.storage.registry import backend_for
@@ -60,6 +65,12 @@ class CheckpointManager:
         """A copy of the latest checkpoint's ledger."""
         latest = self.latest()
         return None if latest is None else self.store.ledger(latest)
+
+    def newest_in_words(self) -> str:
+        """A sentence on what a restart would resume from."""
+        if (ledger := self.ledger()) is None:
+            return "There is no checkpoint."
+        return f"The newest checkpoint is of batch {ledger.records[-1].now.batch:,}."
 
     @property
     def replaces_a_run(self) -> bool:
@@ -153,6 +164,7 @@ class CheckpointManager:
         scores: dict[str, float],
         in_background: bool,
         is_irreplaceable: bool,
+        is_needed: bool,
         is_urgent: bool,
     ) -> None:
         """Hand this rank's ``snapshot`` to the writer. ``wait_until_finished`` gives the result."""
@@ -160,19 +172,11 @@ class CheckpointManager:
         for action in self._before_save:
             action()
         self.catalog.note_shard_folder(fit)
-        guard = fit.guard_view()
-        rule = self.divergence.begin_save(ledger.records[-1], guard)
-        notes: dict[str, Any] = {"scores": scores, "retention": self._rules, "nonfinite": rule.allowed}
-        if guard is not None:
-            notes |= {"rewind_points": guard.rewind_points, "decisions": guard.decisions}
-        order = SaveOrder(
-            self.catalog.filename(ledger),
-            in_background,
-            notes,
-            rule,
-            after_commit=lambda: self._prune(ledger),
-            make_room=self._make_room,
+        order = replace(
+            self._order(ledger, scores, fit.guard_view()),
+            in_background=in_background,
             is_irreplaceable=is_irreplaceable,
+            is_needed=is_needed,
             is_urgent=is_urgent,
             may_copy=self.options.in_background,
             is_folder_shared=self._is_folder_shared,
@@ -191,6 +195,56 @@ class CheckpointManager:
             self.divergence.refused(dict.fromkeys(result.nonfinite), self.latest(), self.name)
         return result
 
+    def end_running_save(self, waiting: Callable[[], None]) -> int | None:
+        """After a rank is lost, learn from the folder what has become of the running save. It takes no collective.
+
+        Return its batch if the run counts on that checkpoint, and it is not there.
+        """
+        self.writer.end_alone(waiting)
+        numbers = self.store.numbers()
+        if (running := self.writer.running) is None:
+            return None
+        if running.number in numbers:
+            with contextlib.suppress(Damaged):
+                if (manifest := self.store.manifest(running.number)).folder.endswith(running.token):
+                    self.store.set_latest(manifest)
+                    return None
+        return running.batch if running.is_needed else None
+
+    def save_alone(
+        self,
+        snapshot: Snapshot,
+        ledger: Ledger,
+        guard: GuardView | None,
+        is_intact: Callable[[], bool],
+        future: SaveFuture,
+    ) -> bool:
+        """Save the ``snapshot`` of all ranks on this one, unless the folder has its step. It takes no collective.
+
+        Raises:
+            CheckpointError: The step is not saved.
+        """
+        record = ledger.records[-1]
+
+        def has_the_step(manifest: Manifest | None) -> bool:
+            saved = None if manifest is None else manifest.record
+            return saved is not None and saved.on_run_clock(saved.now).batch >= record.on_run_clock(record.now).batch
+
+        if has_the_step(self.latest()):
+            return True
+        for action in self._before_save:
+            action()
+        snapshot = with_ledger(snapshot, self.store.archive.compact(ledger))
+        try:
+            result = self.writer.save_alone(snapshot, self._order(ledger, {}, guard), is_intact, future)
+        except Overtaken:  # By a survivor that could not be reached, or by a restart.
+            if has_the_step(self.store.manifest(max(self.store.numbers()))):
+                return True
+            raise
+        if result.manifest is None:
+            raise CheckpointError(f"the weights {'are not finite' if result.nonfinite else 'changed during the save'}")
+        return True
+
     def save_extra(self, place: Place, fit: FitState, snapshot: Snapshot, ledger: Ledger) -> None:
         """Write a checkpoint that no restart loads, and wait for it."""
         self.catalog.note_shard_folder(fit)
@@ -206,8 +260,9 @@ class CheckpointManager:
     def prune(self, fit: FitState, ledger: Ledger) -> None:
         """Link the latest checkpoint and delete the expired ones, as a kill may have cut that short after a commit."""
         self.catalog.note_shard_folder(fit)
-        for message in self._patient.run_on_all("Deleting old checkpoints", lambda: self._prune(ledger)):
-            warn(message)
+        for message in self._patient.broadcast("Deleting old checkpoints", lambda: self._prune(ledger)):
+            if not self._coordinator.rank:
+                warn(message)
 
     def payload_paths(self, first: int, last: int | None, reached: Collection[Place]) -> list[str]:
         """The paths for ``load_path`` of checkpoints ``first`` to ``last``, and of the extra ones in ``reached``."""
@@ -221,10 +276,17 @@ class CheckpointManager:
         if (latest := self.latest()) is not None:
             self.store.forget(latest)
 
+    def _order(self, ledger: Ledger, scores: dict[str, float], guard: GuardView | None) -> SaveOrder:
+        rule = self.divergence.begin_save(ledger.records[-1], guard)
+        notes: dict[str, Any] = {"scores": scores, "retention": self._rules, "nonfinite": rule.allowed}
+        if guard is not None:
+            notes |= {"rewind_points": guard.rewind_points, "decisions": guard.decisions}
+        prune = functools.partial(self._prune, ledger)
+        return SaveOrder(self.catalog.filename(ledger), False, notes, rule, prune, self._make_room)
+
     def _prune(self, ledger: Ledger) -> list[str]:
-        """It may run on the writing thread, so it returns its warnings."""
-        latest = self.latest()
-        if latest is None or self._coordinator.rank != 0:
+        """Only one rank calls it. It may run on the writing thread, so it returns its warnings."""
+        if (latest := self.latest()) is None:
             return []
         try:
             self.catalog.link(Place(latest.number))

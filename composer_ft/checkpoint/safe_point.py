@@ -33,6 +33,7 @@ class Rollback:
     def __init__(self, snapshot: Snapshot, record: FitRecord, borrowed: list[tree.Path]) -> None:
         self.record = record
         self._borrowed = set(borrowed)
+        self._relies_on_rank_zero = False
         self._checksums: dict[tree.Path, tuple[torch.Tensor, torch.Tensor]] = {}
         changing = {key: value for key, value in snapshot.state.items() if key not in _MADE_FOR_THE_SNAPSHOT}
         payload = {**snapshot.payload, "state": snapshot.state | tree.mapped(changing, self._kept)}
@@ -41,6 +42,16 @@ class Rollback:
     def is_intact(self) -> bool:
         """Say whether the borrowed tensors are unchanged, so that the snapshot may still be saved."""
         return all(torch.equal(bit_sum(tensor), before) for tensor, before in self._checksums.values())
+
+    def whole(self) -> Snapshot:
+        """The snapshot, for a rank that saves alone.
+
+        Raises:
+            CannotRollBack: It no longer has all its values.
+        """
+        if self._relies_on_rank_zero or not self.is_intact():
+            raise CannotRollBack("a hook of the evaluation has changed the weights")
+        return self.snapshot
 
     def weight_checksums(self) -> dict[str, int]:
         """Return the checksums of the model's weights, for the other ranks' ``rely_on_rank_zero``."""
@@ -52,6 +63,7 @@ class Rollback:
         weights = self.snapshot.state["model"]
         for name, checksum in checksums.items():
             if ("model", name) in self._checksums and int(self._checksums["model", name][1]) == checksum:
+                self._relies_on_rank_zero = True
                 del self._checksums["model", name]
                 weights[name] = AS_ON_RANK_ZERO
 
@@ -79,12 +91,15 @@ class LastSafePoint:
         """Remember the end of a step. Nothing large is copied."""
         self._take(fit, None, [*_OPTIMIZER_STATE, ("algorithms",), *_parameters(fit)])
 
-    def take_before_evaluation(self, fit: FitState, pending: dict[str, Any]) -> None:
+    def take_before_evaluation(self, fit: FitState, pending: dict[str, Any]) -> Rollback:
         """Remember the moment before an evaluation. A restart from it then does ``pending``."""
-        # Hooks such as EMA's evaluate other weights, so these are copied, by each rank that would write them.
-        writes_weights = self._coordinator.rank == 0 or fit.shard_folder is not None
+        # Hooks such as EMA's evaluate other weights, so these are copied, by each rank that would write them. The last
+        # rank would if rank 0 were lost.
+        writes_weights = self._coordinator.rank in (0, self._coordinator.size - 1) or fit.shard_folder is not None
         self._take(fit, pending, _OPTIMIZER_STATE + ([] if writes_weights else _parameters(fit)))
         self.precedes_evaluation = True
+        assert self._rollback is not None
+        return self._rollback
 
     def end_evaluation(self, keep: bool) -> None:
         """No stop leaves this evaluation any more. With ``keep``, the safe point stays in case of an error."""

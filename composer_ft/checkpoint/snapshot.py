@@ -9,6 +9,7 @@ from composer_ft.torch_utils.distributed import global_rank, world_size
 from composer_ft.utils import tree
 
 TRACKER = "FitTracker"
+IS_INVARIANT = "is_rank_invariant"
 HOOK_KINDS = ("callbacks", "algorithms", "schedulers")
 _COMPARED = (
     *("model_objects", "optimizer", "scheduler_objects", "hook_notes"),
@@ -43,11 +44,30 @@ class Snapshot:
 
     @property
     def of_this_rank(self) -> dict[str, Any]:
-        return self.ranks[global_rank()] if self.has_this_world_size else {}
+        """On another number of ranks it is empty, unless all ranks had the same."""
+        if self.has_this_world_size:
+            return self.ranks[global_rank()]
+        return self.ranks[0] if self.resume.get(IS_INVARIANT) else {}
+
+    @property
+    def rng(self) -> list[dict[str, Any]] | None:
+        """The RNG states, by rank."""
+        saved = self.payload.get("rng")
+        is_shared = saved and self.resume.get(IS_INVARIANT) and not self.has_this_world_size
+        return saved[:1] * world_size() if saved and is_shared else saved
 
     @property
     def weights(self) -> dict[str, Any]:
         return self.part("model")
+
+    def with_parts(self, *others: "Snapshot") -> "Snapshot":
+        """Join snapshots that each hold some entries of the state."""
+        state = dict(self.state)
+        resume = dict(self.resume)
+        for other in others:
+            state |= other.state
+            resume |= other.resume
+        return Snapshot({**self.payload, "state": state}, resume)
 
     def saved(self, kind: str) -> hooks.Saved:
         """The states of the ``callbacks``, ``algorithms`` or ``schedulers``."""

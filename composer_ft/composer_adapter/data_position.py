@@ -12,9 +12,11 @@ from torch.utils.data import DataLoader
 from composer_ft.composer_adapter.clock import epoch_length, to_stamp, to_timestamp
 from composer_ft.data.cursors.base import Cursor, EpochDiffers
 from composer_ft.data.cursors.replay import start_persistent_workers
+from composer_ft.data.cursors.seek import SeekCursor, in_microbatches
 from composer_ft.data.cursors.streaming import StreamingCursor
 from composer_ft.data.identity import batching, dataset_of
 from composer_ft.data.implicit_state import ImplicitState
+from composer_ft.data.microbatches import Cut
 from composer_ft.data.position import KINDS_KEPT_FOR_LATER_FITS, cursor_for
 from composer_ft.errors import SetupChangedError
 from composer_ft.ledger.config_diff import option_for
@@ -129,8 +131,10 @@ class DataPosition:
         if dataset_state and isinstance(self.cursor, StreamingCursor):
             self.cursor.load_state_dict({"dataset": dataset_state}, verify=False)
 
-    def open_epoch(self, state: State) -> Iterator[Any]:
-        """The batches that are left of the epoch in which ``state`` stands."""
+    def open_epoch(self, state: State, cut: Cut | None = None) -> Iterator[Any]:
+        """The batches that are left of the epoch in which ``state`` stands. A ``cut`` is for a ``ResumableLoader``."""
+        if isinstance(self.cursor, SeekCursor):
+            self.cursor.cut_into(cut)
         position = int(state.timestamp.batch_in_epoch)
         length = epoch_length(state)
         # Composer sets this when a load_path has given the dataset a state.
@@ -151,16 +155,16 @@ class DataPosition:
             batches = self.cursor.open(int(state.timestamp.epoch), position, length)
         except EpochDiffers as difference:
             self._accept_or_refuse(state, difference)
-            return self.open_epoch(state)
+            return self.open_epoch(state, cut)
         batches = self._implicit.watch_first_read(batches, self._of_this_fit[0])
         batches = batches if length is None else islice(batches, length - position)
         return batches if position else _at_least_one(batches)
 
-    def open_evaluation(self, state: State) -> Iterator[Any]:
+    def open_evaluation(self, state: State, cut: Cut | None = None) -> Iterator[Any]:
         """The batches of the loader that is being evaluated."""
         assert state.dataloader is not None
         start_persistent_workers(state.dataloader)
-        batches = iter(state.dataloader)
+        batches = iter(state.dataloader) if cut is None else in_microbatches(state.dataloader, cut)
         for evaluator, own in zip(state.evaluators, self._of_this_fit[1:], strict=False):
             if evaluator.dataloader.dataloader is state.dataloader:
                 return self._implicit.watch_first_read(batches, own)

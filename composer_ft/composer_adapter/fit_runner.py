@@ -31,6 +31,8 @@ from composer_ft.composer_adapter.restore import Restore
 from composer_ft.composer_adapter.save_interval import IsDue, iteration_is_ending
 from composer_ft.composer_adapter.state import payload
 from composer_ft.composer_adapter.state.first_pass import FirstPass
+from composer_ft.composer_adapter.steps import Steps
+from composer_ft.data.loader import ResumableLoader
 from composer_ft.errors import ResumeError
 from composer_ft.ledger.config_diff import Config
 from composer_ft.ledger.resume_plan import Action, ResumePlan
@@ -62,6 +64,8 @@ class FitRunner:
     """The ``save_interval``, where Composer counts it."""
     _strict: bool
     """Whether a checkpoint with other keys than the model is refused."""
+    is_invariant: bool
+    """Whether the trainer was asked to be rank-invariant, and has a model that can be."""
 
     def __post_init__(self) -> None:
         session = self._session
@@ -71,7 +75,7 @@ class FitRunner:
         self._beat = session.watchdog.beat if isinstance(session, Session) else lambda event: None
         attempt = session.attempt.name if isinstance(session, Session) else None
         best_metric = None if self._manager is None else self._manager.options.retention.metric
-        self.fit_state = ComposerFitState(self._state, self._tracker, attempt, best_metric)
+        self.fit_state = ComposerFitState(self._state, self._tracker, attempt, best_metric, self.is_invariant)
         self._data = self.fit_state.data
         self._objects = self.fit_state.objects
         self._guard = self.fit_state.guard
@@ -80,7 +84,7 @@ class FitRunner:
         self._loader_errors = LoaderErrors(self._coordinator) if is_guarded else None
         parallel.average_on_gloo(self._state)
         averages.swap_shards(self._state)
-        self._gradients = parallel.GradientSync(self._state)
+        self._steps = Steps(self._state, session, self.fit_state, self.is_invariant)
         self._origin: Origin | None = None
         """From ``load_path``, until the first fit starts."""
         self._check_folder: Callable[[State], None] | None = None
@@ -122,27 +126,36 @@ class FitRunner:
 
     @contextlib.contextmanager
     def outside_a_fit(self, trainer: composer.Trainer) -> Iterator[None]:
-        """Surround a call of ``eval()`` or ``predict()``, so that ``hang_timeout`` holds there too."""
+        """Surround ``eval()`` or ``predict()``, so that ``hang_timeout`` and ``rank_invariant`` hold there."""
         session = self._session
-        if not isinstance(session, Session) or session.hang_timeout is None:
-            yield
-            return
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._steps.evaluating(trainer))
+            if isinstance(session, Session) and session.hang_timeout is not None:
+                watchdog = session.watchdog
 
-        def after_batch(event: Event) -> None:
-            session.watchdog.started(int(self._state.timestamp.batch))
+                def after_batch(event: Event) -> None:
+                    watchdog.started(int(self._state.timestamp.batch))
 
-        batch_ends = (Event.EVAL_BATCH_END, Event.PREDICT_BATCH_END)
-        with session.watchdog.watching(), internals.around_events(trainer, self._beat, after_batch, batch_ends):
+                batch_ends = (Event.EVAL_BATCH_END, Event.PREDICT_BATCH_END)
+                stack.enter_context(watchdog.watching())
+                stack.enter_context(internals.around_events(trainer, self._beat, after_batch, batch_ends))
             yield
 
     def open_loader(self, is_training: bool) -> Iterator[Any]:
         """Stand in for ``iter(state.dataloader)``. Training gets its batches from where the data stands."""
         parallel.check_loader(self._state)
         if not is_training:
-            return self._data.open_evaluation(self._state)
-        if self._loader_errors is None:
-            return self._data.open_epoch(self._state)
-        return self._loader_errors.guard(lambda: self._data.open_epoch(self._state))
+            return self._steps.batches(partial(self._data.open_evaluation, self._state), is_training)
+        open_epoch = partial(self._steps.batches, partial(self._data.open_epoch, self._state), is_training)
+        return open_epoch() if self._loader_errors is None else self._loader_errors.guard(open_epoch)
+
+    def how_invariant(self) -> bool | str:
+        """What the configuration of the fit that is being called says of ``rank_invariant``."""
+        return self.is_invariant and (isinstance(self._state.dataloader, ResumableLoader) or "in part")
+
+    def end_step(self, due: list[bool]) -> None:
+        """Call it after the hooks of ``BATCH_END``, before the evaluators that are ``due`` run."""
+        self._session.keep_step(lambda: self._pending(Event.BATCH_END, due))
 
     def end_epoch(self) -> None:
         """Call it on all ranks once the training loader has ended on any."""
@@ -152,7 +165,7 @@ class FitRunner:
     def before_evaluators(self, event: Event, due: list[bool]) -> None:
         """Call it after the hooks of ``event``, before the evaluators that are ``due`` run."""
         if event is not Event.FIT_END:
-            self._before_evaluation(event, [evaluator.label for evaluator in compress(self._state.evaluators, due)])
+            self._before_evaluation(event, due)
 
     def _follow_the_ledger(self, trainer: composer.Trainer, plan: ResumePlan, train: Callable[[], None]) -> None:
         if plan.action is Action.NOTHING:
@@ -180,7 +193,7 @@ class FitRunner:
             raise ResumeError(
                 "FSDP cannot continue after an error within a step. Start the script again: it will resume."
             )
-        self._gradients.forget()
+        self._steps.forget()
         self._session.wait_until_finished()
         saved = None if self._manager is None else self._manager.ledger()
         if saved is not None and len(saved.records) > tracker.position:
@@ -209,7 +222,7 @@ class FitRunner:
         """Find the objects of this fit, and say whether its optimizer has sat out the one before."""
         state = self._state
         position = self._tracker.position
-        self._gradients.follow(state)
+        self._steps.see_fit()
         stops = self._objects.see_fit(state, position)
         self._first_pass = FirstPass(self._objects.model)
         is_same_pass = not self._tracker.call.new_loader
@@ -268,6 +281,7 @@ class FitRunner:
             trainer.engine.run_event(Event.AFTER_LOAD)
             state.optimizers = optimizers  # A hook that wraps the optimizer here has done so in the constructor.
             savers.forget_later_files(state)
+        record = self._tracker.record
         is_loaded = plan.action is Action.RESUME or self._origin is not None
         try:
             with (
@@ -275,6 +289,7 @@ class FitRunner:
                 internals.around_events(trainer, self._before_event, partial(self._after_event, trainer), _FOLLOWED),
                 internals.without_idle_work(trainer, own_kinds(state.callbacks), GuardAlgorithm),
                 internals.padding_batches(trainer, lambda: self._data.cursor.is_padding),
+                self._steps.training(trainer, record.run_start.batch - record.start.batch),
             ):
                 train()
         finally:
@@ -299,13 +314,15 @@ class FitRunner:
         self._beat(event)
         self._first_pass.before_event(event)
         if self._guard.policy is not None:
-            self._guard.before_event(event)
+            self._guard.before_event(event, self._steps.losses)
+        if self._steps.follows_events:
+            self._steps.before_event(event)
         # Composer puts the whole model into training mode between FIT_START and the next event.
         if self._in_eval_mode is not None:
             payload.restore_modes(self._state, self._in_eval_mode)
             self._in_eval_mode = None
         if event is Event.AFTER_DATALOADER:
-            self._session.see_batch(self._state.batch)
+            self._session.see_batch(self._steps.batch_to_fingerprint())
         elif event is Event.FIT_END and self._state.evaluators:
             self._before_evaluation(event, [])
 
@@ -318,7 +335,7 @@ class FitRunner:
                 determinism.reseed_rnn_dropout()
         elif event is Event.BEFORE_TRAIN_BATCH:
             self._is_within_a_step = True
-            self._gradients.follow(state)
+            self._steps.before_passes()
         elif event is Event.AFTER_TRAIN_BATCH:
             self._is_within_a_step = False
             self._guard.after_train_batch()
@@ -335,6 +352,7 @@ class FitRunner:
                 session.policy.request(SaveReason.SCORE)
         elif event is Event.EVAL_AFTER_ALL:
             session.end_evaluation(self.fit_state.scores.so_far())
+            self._steps.leave_out_the_time()
         elif isinstance(session, Session):
             if state.algorithms:
                 savers.undo_swap(state, trainer.logger)
@@ -377,11 +395,18 @@ class FitRunner:
         if self._guard.begin_fit(self._tracker.record, self._tracker.position):
             self._session.policy.request(SaveReason.REWIND)
         self._session.begin_training(self._tracker.record, self._tracker.position, self._exactness_warnings)
+        self._steps.leave_out_the_time()
 
-    def _before_evaluation(self, after: Event, labels: list[str]) -> None:
-        if not iteration_is_ending(self._state):
-            scores = self.fit_state.scores.so_far()
-            self._session.before_evaluation({"after": after.value, "evaluators": labels, "scores": scores})
+    def _before_evaluation(self, after: Event, due: list[bool]) -> None:
+        if (pending := self._pending(after, due)) is not None:
+            self._session.before_evaluation(pending)
+
+    def _pending(self, after: Event, due: list[bool]) -> dict[str, Any] | None:
+        """What a restart from this moment has to catch up on, or None if it cannot resume from here."""
+        if iteration_is_ending(self._state):
+            return None
+        labels = [evaluator.label for evaluator in compress(self._state.evaluators, due)]
+        return {"after": after.value, "evaluators": labels, "scores": self.fit_state.scores.so_far()}
 
     def _catch_up(self, trainer: composer.Trainer, pending: dict[str, Any]) -> None:
         """Run the evaluation that a stop has cut short, and the hooks between it and the next safe point."""

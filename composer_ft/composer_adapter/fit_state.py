@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from composer.core import Precision, State
+from composer.loggers import LoggerDestination
 from composer.utils import collect_env
 from torch.optim import Optimizer
 
 from composer_ft.checkpoint.fit_state import GuardView, Hardware
 from composer_ft.checkpoint.sharded import local_part
-from composer_ft.checkpoint.snapshot import Snapshot
+from composer_ft.checkpoint.snapshot import IS_INVARIANT, Snapshot
 from composer_ft.checkpoint.state import parameters
 from composer_ft.composer_adapter import clock, parallel
 from composer_ft.composer_adapter.data_position import DataPosition
@@ -22,9 +23,11 @@ from composer_ft.composer_adapter.save_interval import iteration_is_ending
 from composer_ft.composer_adapter.state import model_weights, payload
 from composer_ft.composer_adapter.state.scores import Scores
 from composer_ft.composer_adapter.state.trainer_objects import TrainerObjects
+from composer_ft.data.loader import ResumableLoader
 from composer_ft.ledger.records import FitRecord, Ledger
 from composer_ft.objects.changes import unsaved_structure
 from composer_ft.objects.fields import count_of
+from composer_ft.torch_utils import rng
 from composer_ft.utils.logging import first_few, warn
 
 _MOST_LEARNING_RATES = 8
@@ -33,13 +36,16 @@ _MOST_LEARNING_RATES = 8
 class ComposerFitState:
     """All that a checkpoint holds of one trainer. ``FitState`` documents the methods that the core calls."""
 
-    def __init__(self, state: State, tracker: LedgerTracker, attempt: str | None, best_metric: str | None) -> None:
+    def __init__(
+        self, state: State, tracker: LedgerTracker, attempt: str | None, best_metric: str | None, wants_invariance: bool
+    ) -> None:
         self.objects = TrainerObjects(state)
         self.data = DataPosition(tracker.rules.allowed, self.objects.graph, self.objects.device)
         self.scores = Scores(state, best_metric)
         self.guard = Guard(state, can_rewind=attempt is not None)
         self._state = state
         self._tracker = tracker
+        self._wants_invariance = wants_invariance
         self._attempt = attempt
         """The name of the attempt that saves, if any."""
         self._unsaved_structure: set[str] = set()
@@ -72,13 +78,22 @@ class ComposerFitState:
     def is_within_a_fit(self) -> bool:
         return self._tracker.is_within_a_call
 
+    @property
+    def is_rank_invariant(self) -> bool:
+        return self._wants_invariance and isinstance(self.data.cursor.loader, ResumableLoader)
+
+    @property
+    def can_be_saved_by_one_rank(self) -> bool:
+        # An "auto" microbatch has the ranks agree, after each update, that none has run out of memory.
+        return parallel.is_replicated(self._state) and not self._state.auto_microbatching
+
     def can_save(self) -> bool:
         # At the fit's last step, the save comes after the hooks and the evaluation that are still due.
         return not clock.is_at_last_step(self._state) and not iteration_is_ending(self._state)
 
     def capture(self, is_at_fit_start: bool = False) -> Snapshot:
-        snapshot = payload.capture(self._state, self.data.state_dict(), self.objects)
-        snapshot.resume["saved_by"] = self._attempt
+        model = self.capture_model()
+        snapshot = self.capture_loop().with_parts(model, self.capture_metadata())
         unsaved = unsaved_structure(snapshot.resume["model_objects"])
         causes = dict.fromkeys(cause for key, cause in unsaved.items() if key not in self._unsaved_structure)
         self.note_unsaved_structure(unsaved)
@@ -88,6 +103,26 @@ class ComposerFitState:
                 "will not have it. Build it before the fit, or also at FIT_START if state.timestamp is past it."
             )
         return snapshot
+
+    def capture_loop(self) -> Snapshot:
+        snapshot = payload.capture_loop(self._state, self.data.state_dict(), self.objects)
+        snapshot.resume["saved_by"] = self._attempt
+        if self.is_rank_invariant:
+            snapshot.resume[IS_INVARIANT] = True
+        return snapshot
+
+    def capture_model(self) -> Snapshot:
+        return payload.capture_model(self._state, self.objects)
+
+    def capture_metadata(self) -> Snapshot:
+        return payload.capture_metadata(self._state)
+
+    def capture_own(self) -> dict[str, Any]:
+        entry = payload.entry_of_this_rank(self._state, self.data.state_dict(), with_evaluation=False)
+        return {"rng": rng.global_state(), "entry": entry}
+
+    def logger_names(self) -> set[str]:
+        return {type(hook).__qualname__ for hook in self._state.callbacks if isinstance(hook, LoggerDestination)}
 
     def note_unsaved_structure(self, keys: Iterable[str]) -> None:
         """Give no further warning for these modules."""

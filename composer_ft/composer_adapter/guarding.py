@@ -100,8 +100,8 @@ class Guard:
             self.policy.after_rewind(history, step)
         return history is not None
 
-    def before_event(self, event: Event) -> None:
-        """Call it only while there is a ``policy``."""
+    def before_event(self, event: Event, losses: list[float] | None) -> None:
+        """Call it only while there is a ``policy``. ``losses`` has all ranks' microbatches', where they are known."""
         if id(event) not in _WITHIN_A_STEP:
             return
         if event is Event.BEFORE_TRAIN_BATCH:
@@ -113,9 +113,9 @@ class Guard:
             self._undo.hide_nan_monitors()
         elif event is Event.BEFORE_BACKWARD:
             self._undo.show_nan_monitors()
-            self._losses.append(_total(self._state.loss))
+            self._losses.append(total_loss(self._state.loss))
         elif event is Event.AFTER_TRAIN_BATCH:
-            self._skips = self._judge()
+            self._skips = self._judge(losses)
 
     def after_train_batch(self) -> None:
         if self._undo is not None and self._skips:
@@ -144,13 +144,13 @@ class Guard:
         self._hooks_due = step, len(self._hooks())
         raise Rewind(target)
 
-    def _judge(self) -> bool:
+    def _judge(self, losses: list[float] | None) -> bool:
         assert self.policy is not None
         state = self._state
         step = state.timestamp.batch.value + self._offset + 1
         if self.policy.passes_over(step):
             return True
-        loss, norm, ends_an_epoch = self._measure()
+        loss, norm, ends_an_epoch = self._measure(losses)
         if math.isfinite(loss) and not math.isfinite(norm) and _is_scaled(state):
             return False  # The scaler has tried too high a scale, and skips the step by itself.
         if (reason := self.policy.judge(step, loss, norm, ends_an_epoch)) is not None:
@@ -179,7 +179,7 @@ class Guard:
                 "callback decide by state.timestamp alone whether to register one."
             )
 
-    def _measure(self) -> tuple[float, float, bool]:
+    def _measure(self, of_all_ranks: list[float] | None) -> tuple[float, float, bool]:
         """The step's mean loss, its gradient norm and whether it is its epoch's last, the same on all ranks."""
         state = self._state
         gradients = [local_part(p.grad) for p in parameters_of(*state.optimizers) if p.grad is not None]
@@ -190,6 +190,8 @@ class Guard:
         norm = math.hypot(*numbers[count:])
         length = state.dataloader_len
         is_last = length is not None and state.timestamp.batch_in_epoch.value + 1 == length.value
+        if of_all_ranks is not None:
+            return sum(of_all_ranks) / len(of_all_ranks), norm, is_last
         if (ranks := self._ranks) == 1:
             return loss, norm, is_last
         sums = state.device.tensor_to_device(torch.tensor([loss, norm * norm, is_last], dtype=torch.float64))
@@ -204,7 +206,7 @@ def _to_numbers(values: list[torch.Tensor]) -> list[float]:
     return torch.stack([value.to(values[0].device) for value in values]).tolist()  # One wait for the device.
 
 
-def _total(loss: Any) -> torch.Tensor:
+def total_loss(loss: Any) -> torch.Tensor:
     """One number for a loss in any of the forms that Composer takes."""
     if isinstance(loss, torch.Tensor) and not loss.ndim:
         return loss.detach()

@@ -44,6 +44,17 @@ def _is_sharded(model: torch.nn.Module) -> bool:
     return is_wrapped or any(isinstance(parameter, DTensor) for parameter in model.parameters())
 
 
+def is_replicated(state: State) -> bool:
+    """Whether each rank has the whole model."""
+    return state.fsdp_config is None and state.tp_config is None and not _is_sharded(state.model)
+
+
+def asks_for_shards(config: Any, model: Any) -> bool:
+    """As ``is_replicated`` will deny, from the arguments of a trainer that is still to be built."""
+    has_a_config = any(_setting(config, name, None) is not None for name in ("fsdp", "fsdp2", "tp"))
+    return has_a_config or (isinstance(model, torch.nn.Module) and _is_sharded(model))
+
+
 def is_fsdp1(state: State) -> bool:
     return state.fsdp_config is not None and any(
         isinstance(module, FullyShardedDataParallel) for module in state.model.modules()

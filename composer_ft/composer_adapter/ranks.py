@@ -4,6 +4,7 @@ import inspect
 import os
 from typing import Any
 
+import torch
 from composer.utils import dist, get_device
 
 from composer_ft.composer_adapter.internals.trainer import ComposerTrainer
@@ -21,8 +22,10 @@ def default_timeout(hang_timeout: float | None) -> float:
     return max(DIST_TIMEOUT, start_up_limit(hang_timeout) + _SECONDS_TO_END_A_HANG)
 
 
-def join(device: Any, timeout: float) -> TorchCoordinator:
+def join(device: Any, timeout: float, is_invariant: bool = False) -> TorchCoordinator:
     """Connect the ranks. Composer's constructor would, but they have to agree on a checkpoint before it runs."""
+    if is_invariant:
+        _use_the_threads_of_several_ranks()
     if "GROUP_RANK" in os.environ:  # torchrun's name for what Composer requires.
         os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
     if dist.get_world_size() == 1:
@@ -30,3 +33,9 @@ def join(device: Any, timeout: float) -> TorchCoordinator:
     device = get_device(device)
     dist.initialize_dist(device, timeout)
     return TorchCoordinator(device.tensor_to_device)
+
+
+def _use_the_threads_of_several_ranks() -> None:
+    """Launchers give each of several ranks one thread, while one rank alone takes all, and adds in another order."""
+    wanted = os.environ.get("OMP_NUM_THREADS", "")
+    torch.set_num_threads(min(torch.get_num_threads(), max(int(wanted), 1) if wanted.isdigit() else 1))

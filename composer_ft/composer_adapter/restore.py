@@ -141,7 +141,7 @@ class Restore:
         gyro_dropout.restore(state, snapshot.of_this_rank.get("gyro_dropout", {}), "algorithms" not in changed)
         payload.restore_modes(state, snapshot.part("in_eval_mode") or ())
         payload.restore_dtensor_rng(state, snapshot)
-        if not payload.restore_rng(snapshot.payload.get("rng")) or "seed" in changed:
+        if not payload.restore_rng(snapshot.rng) or "seed" in changed:
             reproducibility.seed_all((state.seed + int(state.timestamp.batch) * 2**16) % reproducibility.MAX_SEED)
         if self._unrepaired and self._resumes:
             names = first_few(self._unrepaired)
@@ -187,7 +187,7 @@ class Restore:
     def _restore_data(self, data: DataPosition) -> None:
         snapshot = self.snapshot
         position = snapshot.of_this_rank.get("data")
-        if position is None and snapshot.resume:
+        if snapshot.resume and (position is None or not snapshot.has_this_world_size):
             position = shared_by_all_ranks(snapshot.ranks[0]["data"])
         if position is None:
             data.take_over(snapshot.state.get("dataset_state", {}).get("train"))

@@ -37,13 +37,13 @@ _PREEMPTION_KEYS = {"time_limit", "spot_notices", "metadata_url", "notice"}
 _SAVE_KEYS = {"save_folder", "save_interval", "save_in_background", "save_on_exception", "allow_changes"}
 _RETENTION_KEYS = {"save_num_checkpoints_to_keep", "keep_every", "keep_best", "best_metric", "best_mode"}
 _GUARD_KEYS = {"hang_timeout", "max_attempts_without_progress", "allow_nonfinite"}
-_TRAINING_KEYS = {"run_name", "seed", "deterministic_mode", "compile_config"}
+_TRAINING_KEYS = {"run_name", "seed", "deterministic_mode", "rank_invariant", "compile_config"}
 _TRAINER_KEYS = {*_TRAINING_KEYS, *_SAVE_KEYS, *_RETENTION_KEYS, *_GUARD_KEYS}
 
 
 def run(source: Source, curriculum: Curriculum, callbacks: Sequence[Callback] = ()) -> None:
     """Train or resume the curriculum, with ``callbacks`` beside its own, and export it if the file says so."""
-    ranks.join(None, _dist_timeout(curriculum))
+    ranks.join(None, _dist_timeout(curriculum), curriculum.rank_invariant)
     ledger = edits.saved_ledger(curriculum)
     plan = dry_run(Plan(source, curriculum, ledger, will_train=True))
     trainer = _CurriculumTrainer(plan, callbacks)
@@ -187,7 +187,7 @@ class _CurriculumTrainer(Trainer):
 
     def _more_setup(self) -> Config:
         usual = super()._more_setup()
-        usual[BITWISE] = {"compile_config": json.dumps(self._plan.curriculum.compile_config, sort_keys=True)}
+        usual[BITWISE]["compile_config"] = json.dumps(self._plan.curriculum.compile_config, sort_keys=True)
         return {key: usual.get(key, {}) | self._stage_config.get(key, {}) for key in usual | self._stage_config}
 
 

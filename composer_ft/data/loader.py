@@ -1,6 +1,7 @@
 """A ``DataLoader`` that can start at any batch."""
 
 import contextlib
+import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
+from composer_ft.data.microbatches import Cut, Microbatches, count_in, positions_to_read
 from composer_ft.data.mixture import Mixture, map_style_length
 from composer_ft.data.order import derive, mix, permuted
 from composer_ft.data.workers import inner_loader
@@ -24,6 +26,8 @@ class _Share(NamedTuple):
     epoch: int
     positions: range
     earlier: Sequence[int]
+    microbatches: tuple[int, int] | None
+    """Their size, and their number in the global batch. None for a share that is one batch."""
 
 
 class ResumableLoader(DataLoader[Any]):
@@ -105,15 +109,31 @@ class ResumableLoader(DataLoader[Any]):
         self._starts_at = batch if batch < len(self) else None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self._iterate(None)
+
+    def _iterate(self, cut: Cut | None) -> Iterator[Any]:
         layout = self._layout
         epoch = layout.epoch + (self._starts_at is None) if layout.chosen is None else layout.chosen
         first = self._starts_at if self._starts_at is not None and epoch == layout.epoch else 0
         if isinstance(self.dataset, Mixture):
-            return self._read(epoch, first, epoch * layout.start_of(len(self)), [0] * len(self.dataset.report()))
-        return self._read(epoch, first)
+            return self._read(epoch, first, cut, epoch * layout.start_of(len(self)), [0] * len(self.dataset.report()))
+        return self._read(epoch, first, cut)
 
-    def _read(self, epoch: int, first: int, origin: int = 0, earlier: Sequence[int] = ()) -> Iterator[Any]:
-        """Iterate from batch ``first``. For a mixture, the epoch begins at ``origin`` of its endless stream."""
+    def _read(
+        self, epoch: int, first: int, cut: Cut | None, origin: int = 0, earlier: Sequence[int] = ()
+    ) -> Iterator[Any]:
+        """Iterate from batch ``first``. With a ``cut``, each batch comes as ``Microbatches``.
+
+        For a mixture, the epoch begins at ``origin`` of its endless stream.
+        """
+
+        def share_of(batch: int) -> _Share:
+            if cut is None:
+                return _Share(epoch, layout.share(batch, origin), earlier, None)
+            whole = range(origin + layout.start_of(batch), origin + layout.start_of(batch + 1))
+            positions = positions_to_read(whole, cut, layout.rank, layout.num_replicas)
+            return _Share(epoch, positions, earlier, (cut.size, count_in(whole, cut)))
+
         layout = self._layout
         layout.begin(epoch)
         self._batch = first
@@ -124,7 +144,7 @@ class ResumableLoader(DataLoader[Any]):
             self._inner = inner_loader(self, reader, torch.Generator(), **options)
         inner: Any = self._inner
         inner.generator.manual_seed(derive("workers", layout.seed, epoch))
-        inner.sampler.refill(_Share(epoch, layout.share(batch, origin), earlier) for batch in range(first, len(self)))
+        inner.sampler.refill(map(share_of, range(first, len(self))))
         return self._counted(iter(inner), origin, earlier)
 
     def _counted(self, batches: Iterator[Any], origin: int, earlier: Sequence[int]) -> Iterator[Any]:
@@ -220,8 +240,18 @@ class _Reader(torch.utils.data.Dataset[Any]):
             for dataset, index, key in picks:
                 rng.seed_cpu_generators(key)
                 samples.append(dataset[index])
-            rng.seed_cpu_generators(derive("collate", picks[0][2]))
-            return self.collate(samples)
+            if share.microbatches is None:
+                return self._collated(samples, picks[0][2])
+            size, total = share.microbatches
+            # Copies, as a collate_fn may take its samples apart.
+            together = self._collated(list(map(copy.copy, samples)), picks[0][2]) if len(samples) > size else None
+            starts = range(0, len(samples), size)
+            parts = [self._collated(samples[start : start + size], picks[start][2]) for start in starts]
+            return Microbatches(parts, together, total)
+
+    def _collated(self, samples: list[Any], key: int) -> Any:
+        rng.seed_cpu_generators(derive("collate", key))
+        return self.collate(samples)
 
     def _picks(self, share: _Share) -> list[tuple[Any, int, int]]:
         """Each sample's dataset and index, and the key of its randomness."""

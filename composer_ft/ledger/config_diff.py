@@ -15,6 +15,9 @@ Config = dict[str, dict[str, Any]]
 BITWISE = "bits"
 """The key of values that can make results differ bitwise, but leave what is trained alone. These only warn."""
 
+RANK_INVARIANT = "rank_invariant"
+"""A label under ``BITWISE``. It is true only for a fit whose bits do not depend on the number of ranks."""
+
 FINGERPRINT = "fingerprint"
 """The suffix of the labels of data fingerprints."""
 
@@ -73,6 +76,10 @@ def same_fingerprint(saved: float, now: float) -> bool:
 def compare(saved: Config, now: Config) -> list[Change]:
     """List the values that differ. A label on one side only is no change: it was unknown on the other."""
     changes = []
+    if BITWISE in saved:  # A release without the option has not used it.
+        saved = {**saved, BITWISE: {RANK_INVARIANT: False, **saved[BITWISE]}}
+    if all(config.get(BITWISE, {}).get(RANK_INVARIANT) is True for config in (saved, now)):
+        now = {key: values for key, values in now.items() if key != "world_size"}
     for key, values in now.items():
         for label, value in values.items():
             before = saved.get(key, {}).get(label, value)

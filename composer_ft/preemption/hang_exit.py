@@ -22,6 +22,7 @@ from composer_ft.utils.logging import first_few, timestamped
 
 _WAIT_FOR_THE_RANKS = 3.0
 _WAIT_FOR_THE_RECORD = 5.0
+_WAIT_FOR_THE_OUTPUT = 1.0
 
 
 class Position(NamedTuple):
@@ -36,9 +37,10 @@ class Position(NamedTuple):
 
 
 class HangExit:
-    """One rank's way out of a hang. The first rank to take it tells the others."""
+    """One rank's way out of a hang. The first rank to take it tells the others. All then call ``save``."""
 
-    def __init__(self, attempt: AttemptRecorder, coordinator: Coordinator) -> None:
+    def __init__(self, attempt: AttemptRecorder, coordinator: Coordinator, save: Callable[[], None]) -> None:
+        self._save = save
         self._attempt = attempt
         self._coordinator = coordinator
         self._key = f"{attempt.name}/hang"
@@ -48,7 +50,6 @@ class HangExit:
         return reason
 
     def end(self, reason: str, position: Position) -> NoReturn:
-        """Exit at once, without Python's clean-up, which would wait for what hangs. That frees the folder's lock."""
         try:
             frames = sys._current_frames()  # noqa: SLF001
             innermost = frames[threading.main_thread().ident or 0].f_globals.get("__name__", "")
@@ -57,9 +58,9 @@ class HangExit:
             _within(_WAIT_FOR_THE_RANKS, lambda: self._exchange(reason, positions))
             finding = f"{reason}{who_stood_still(dict(positions), self._coordinator.size)}"
             _within(_WAIT_FOR_THE_RECORD, lambda: self._record(finding, frames))
-            _kill_workers()
+            self._save()
         finally:
-            os._exit(Preempted.EXIT_CODE)
+            exit_at_once(Preempted.EXIT_CODE)
 
     def _exchange(self, reason: str, positions: dict[int, Position]) -> None:
         coordinator = self._coordinator
@@ -82,6 +83,15 @@ class HangExit:
         with contextlib.suppress(OSError):
             os.write(2, text.encode(errors="backslashreplace"))
         self._attempt.end_stalled(finding, text)
+
+
+def exit_at_once(code: int) -> NoReturn:
+    """Exit without Python's clean-up, which would wait for what hangs. That frees the folder's lock."""
+    try:
+        _kill_workers()
+        _within(_WAIT_FOR_THE_OUTPUT, sys.stdout.flush)
+    finally:
+        os._exit(code)
 
 
 def who_stood_still(positions: Mapping[int, Position], size: int) -> str:

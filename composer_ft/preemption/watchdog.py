@@ -75,6 +75,7 @@ class Watchdog:
         coordinator: The ranks. No collective is used.
         save_activity: Tells what the writer is doing.
         unanswered_stop: Tells what has asked for a stop that the loop has not seen, if anything.
+        save_after_a_hang: Saves what can be saved without the training thread.
     """
 
     def __init__(
@@ -84,11 +85,15 @@ class Watchdog:
         coordinator: Coordinator,
         save_activity: Callable[[], SaveActivity],
         unanswered_stop: Callable[[], str | None],
+        save_after_a_hang: Callable[[], None],
     ) -> None:
         self._timeout = timeout or math.inf
         self._save_limit = timeout or _LONGEST_STANDSTILL_OF_A_SAVE
         self._attempt = attempt
-        self._exit = HangExit(attempt, coordinator)
+        self._exit = HangExit(attempt, coordinator, save_after_a_hang)
+        self._exiting = threading.Lock()
+        """Held for good by the one thread that ends the process."""
+        self._backstop: Backstop | None = None
         self._save_activity = save_activity
         self._unanswered_stop = unanswered_stop
         self._thread: threading.Thread | None = None
@@ -116,6 +121,20 @@ class Watchdog:
         """Allow the time of a start-up, until the next step has ended."""
         self._is_starting = True
 
+    def claim_exit(self) -> bool:
+        """Say whether the caller is the first to set about ending the process."""
+        return self._exiting.acquire(blocking=False)
+
+    def wait_if_exiting(self) -> None:
+        """Never return if another thread is ending the process."""
+        if self._exiting.locked():
+            threading.Event().wait()
+
+    def postpone(self) -> None:
+        """Keep the last resort from ending a process that is saving on its way out."""
+        if (backstop := self._backstop) is not None:
+            backstop.arm(self._timeout + _BACKSTOP_MARGIN)
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Watch the block, which begins with a start-up. The script's own code between such blocks is not watched."""
@@ -141,6 +160,7 @@ class Watchdog:
         save = _Stillness()
         with contextlib.ExitStack() as stack:
             backstop = None if math.isinf(self._timeout) else stack.enter_context(contextlib.closing(Backstop()))
+            self._backstop = backstop
             stack.callback(self._note_stall, None)
             while True:
                 limits = Limits.of(self._timeout, self._longest_pause, self._is_starting)
@@ -148,7 +168,10 @@ class Watchdog:
                     backstop.arm(limits.hang + _BACKSTOP_MARGIN)
                 if is_over.wait(min(_POLL_SECONDS, self._timeout / 10)):
                     return
-                if (reason := self._exit.reason_of_another_rank() or self._look(loop, save)) is not None:
+                if self._exiting.locked():
+                    continue
+                reason = self._exit.reason_of_another_rank() or self._look(loop, save)
+                if reason is not None and self.claim_exit():
                     place = getattr(self._place, "value", None)
                     self._exit.end(reason, Position(self._step, self._beats - self._beats_at_step, place))
 

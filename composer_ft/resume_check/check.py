@@ -49,6 +49,8 @@ class ResumeCheck:
         """By the id of a recorded configuration."""
         self._title = ""
         self._warnings: Sequence[str] = ()
+        self._finished: tuple[int, Step] | None = None
+        """The step that is still to be compared."""
         self._parts: list[str] = []
         """Of the fingerprint of the step that is running. Empty if it needs none."""
 
@@ -96,8 +98,13 @@ class ResumeCheck:
         now = Step._make([*self._parts, repr(state.loss)])
         if self._record.wants(step):
             self._record.add(step, now)
-        if self._comparison is not None:
-            self._compare(step, now, self._comparison)
+        self._finished = step, now
+
+    def compare(self) -> None:
+        """Compare the step that has ended. It is apart from ``end_step``, as it takes a collective."""
+        if self._comparison is not None and self._finished is not None:
+            self._compare(*self._finished, self._comparison)
+        self._finished = None
 
     def rewound(self) -> None:
         """The steps that follow are meant to differ from the recorded ones."""
@@ -123,6 +130,8 @@ class ResumeCheck:
         outcome = Outcome.NOT_RECORDED
         if step in self._recorded:
             setup, before = self._recorded[step]
+            if self._coordinator.rank and comparison.has_other_ranks(setup, self._setup):
+                before = before._replace(batch=now.batch, labels=now.labels)  # It has other microbatches now.
             outcome = steps.add(step, before, now, self._must_be_equal(setup), self._setup[CONDITIONS][ROUNDING])
         outcome = Outcome(self._coordinator.max(outcome))
         if outcome is not Outcome.EQUAL:

@@ -90,6 +90,10 @@ def parts_that_must_be_equal(recorded: Config, now: Config) -> Part:
     return parts
 
 
+def has_other_ranks(recorded: Config, now: Config) -> bool:
+    return recorded.get("world_size") != now.get("world_size")
+
+
 def _still_equal(change: Change) -> Part:
     if change.key in (BITWISE, CONDITIONS):
         return _STILL_EQUAL_BY_LABEL.get(change.label.partition(" (group")[0], NOTHING)

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 import pickle
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from composer_ft.utils.coordinator import Coordinator, Result
 _WAIT_FOR_FAILURES = datetime.timedelta(seconds=10)
 _BYTES_IN_A_BROADCAST = 16 << 20
 _WAIT_FOR_A_SAVE = datetime.timedelta(minutes=30)
+_CLOSED_IN_GLOO = re.compile("gloo.*(closed by peer|reset by peer|Broken pipe|Connection refused|Socket closed)", re.I)
+_CLOSED_IN_NCCL = re.compile("ncclRemoteError|remote process exited|was aborted")
 
 
 def world_size() -> int:
@@ -51,6 +54,39 @@ def waiting_for_rank_zero() -> Iterator[None]:
             shared_store().set(keys[0], "")
     while not shared_store().check(keys):
         time.sleep(0.05)
+
+
+def is_a_lost_connection(error: BaseException | None) -> bool:
+    """Whether ``error``, or one that has led to it, says that another rank has gone."""
+    if error is None:
+        return False
+    is_gloos = isinstance(error, RuntimeError) and _CLOSED_IN_GLOO.search(str(error)) is not None
+    is_nccls = isinstance(error, dist.DistBackendError) and _CLOSED_IN_NCCL.search(str(error)) is not None
+    is_the_stores = isinstance(error, dist.DistNetworkError)
+    return is_gloos or is_nccls or is_the_stores or is_a_lost_connection(error.__cause__ or error.__context__)
+
+
+class SideStream:
+    """Lets a thread read the GPU's memory while the training stream waits in a collective. Without a GPU it is idle."""
+
+    def __init__(self) -> None:
+        self._event: torch.cuda.Event | None = None
+
+    def note_work_so_far(self) -> None:
+        """Have the thread's work follow what the training stream has been given until now."""
+        if torch.cuda.is_initialized():
+            self._event = torch.cuda.current_stream().record_event()
+
+    def running(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        def on_the_stream() -> Result:
+            if self._event is None:
+                return work()
+            stream = torch.cuda.Stream()
+            stream.wait_event(self._event)
+            with torch.cuda.stream(stream):
+                return work()
+
+        return on_the_stream
 
 
 def _is_connected() -> bool:

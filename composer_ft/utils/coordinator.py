@@ -102,13 +102,13 @@ class PatientCoordinator(Coordinator):
     def all_gather(self, what: str, work: Callable[[], Result]) -> list[Result]:
         if self.size == 1:
             return [work()]
-        future = _on_a_thread(self._ranks.for_a_thread(work))
+        future = on_a_thread(self._ranks.for_a_thread(work))
         while self._ranks.max(not futures.wait([future], _POLL_SECONDS).done):
             pass
         return self._ranks.all_gather(what, future.result)
 
 
-def _on_a_thread(work: Callable[[], Result]) -> futures.Future[Result]:
+def on_a_thread(work: Callable[[], Result]) -> futures.Future[Result]:
     """An executor's thread would keep the process from exiting while a read hangs."""
     future: futures.Future[Result] = futures.Future()
 

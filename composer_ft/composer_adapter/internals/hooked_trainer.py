@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from composer_ft.composer_adapter.fit_runner import FitRunner
 from composer_ft.composer_adapter.internals.timing import scheduler_function
 from composer_ft.composer_adapter.internals.trainer import ComposerTrainer, run_evaluators
-from composer_ft.ledger.config_diff import Config
+from composer_ft.ledger.config_diff import BITWISE, RANK_INVARIANT, Config
 
 
 class HookedTrainer(ComposerTrainer):
@@ -28,7 +28,8 @@ class HookedTrainer(ComposerTrainer):
     def _more_setup(self) -> Config:
         """The part of a fit's configuration that ``State`` does not show."""
         unit = "batch" if self._scheduler_step_frequency == TimeUnit.BATCH else "epoch"
-        return {"scheduler": {"schedulers step every": unit} if self.state.schedulers else {}}
+        scheduler = {"schedulers step every": unit} if self.state.schedulers else {}
+        return {"scheduler": scheduler, BITWISE: {RANK_INVARIANT: self._runner.how_invariant()}}
 
     def _iter_dataloader(self, trainer_mode: TrainerMode) -> Iterator[Any]:
         is_training = trainer_mode == TrainerMode.TRAIN
@@ -39,6 +40,8 @@ class HookedTrainer(ComposerTrainer):
 
     def _run_evaluators(self, event: Event) -> None:
         due = [bool(evaluator.eval_interval(self.state, event)) for evaluator in self.state.evaluators]
+        if event is Event.BATCH_END:
+            self._runner.end_step(due)
         if any(due):
             self._runner.before_evaluators(event, due)
             run_evaluators(self, event, due)

@@ -17,13 +17,22 @@ _commit_hash = functools.cache(collect_env.get_composer_commit_hash)
 
 
 def state_dict_without(state: State, names: Collection[str]) -> dict[str, Any]:
-    """Composer's ``state.state_dict()``, without the work of capturing the entries in ``names``."""
+    """Composer's ``state.state_dict()``, without the work of capturing the entries in ``names`` and the metadata."""
     with (
         replaced(state, "serialized_attributes", [name for name in state.serialized_attributes if name not in names]),
+        replaced(state, "_get_integrations_state_dict", dict),
+        replaced(state, "_get_state_metadata", dict),
+    ):
+        return state.state_dict()
+
+
+def metadata_of(state: State) -> dict[str, Any]:
+    """The entries of ``state.state_dict()`` that describe the machine and a Hugging Face model."""
+    with (
         replaced(collect_env, "get_cpu_count", _cpu_count),
         replaced(collect_env, "get_composer_commit_hash", _commit_hash),
     ):
-        return state.state_dict()
+        return {"integrations": state._get_integrations_state_dict(), "metadata": state._get_state_metadata()}
 
 
 def load_path_read_by(read: Callable[[str], Any]) -> contextlib.AbstractContextManager[None]:

@@ -14,7 +14,7 @@ from composer_ft.checkpoint.state import hooks, model_state, optimizer_state, pa
 from composer_ft.checkpoint.state.parameters import NamedOptimizer, bare_model, named_parameters
 from composer_ft.composer_adapter import parallel
 from composer_ft.composer_adapter.builtins import gyro_dropout
-from composer_ft.composer_adapter.internals.state import state_dict_without
+from composer_ft.composer_adapter.internals.state import metadata_of, state_dict_without
 from composer_ft.composer_adapter.internals.timing import last_batch_due
 from composer_ft.composer_adapter.own_callbacks import OwnCallback
 from composer_ft.composer_adapter.state import hook_state, model_weights
@@ -25,7 +25,7 @@ from composer_ft.objects.tensors import tensors_in
 from composer_ft.torch_utils import rng
 from composer_ft.torch_utils.distributed import global_rank
 from composer_ft.torch_utils.internals.distributed import dtensor_rng_state, set_dtensor_rng_state
-from composer_ft.torch_utils.internals.state import metric_state
+from composer_ft.torch_utils.internals.metrics import metric_state
 from composer_ft.utils import tree
 
 _CAPTURED_HERE = ("model", "optimizers", "schedulers", "algorithms", "callbacks", "dataset_state")
@@ -52,71 +52,83 @@ def optimizers_entry(state: State) -> dict[str, Any]:
 
 def capture(state: State, position: dict[str, Any], objects: TrainerObjects) -> Snapshot:
     """This rank's view of ``state``, at that ``position`` in the data. ``gather_snapshot`` adds the other ranks'."""
+    model = capture_model(state, objects)
+    return capture_loop(state, position, objects).with_parts(model, capture_metadata(state))
+
+
+def capture_metadata(state: State) -> Snapshot:
+    return Snapshot({"state": metadata_of(state)}, {})
+
+
+def capture_model(state: State, objects: TrainerObjects) -> Snapshot:
+    """This rank's view of the model and the optimizer."""
     parallel.reshard(state)
-    values = state_dict_without(state, _CAPTURED_HERE)
     named = named_optimizer(state)
     model = bare_model(state.model)
     weights = model_weights.state_dict(state)
     optimizer_payload, exact_optimizer = optimizer_state.capture(named, objects.graph, objects.optimizer)
+    is_sharded = state.fsdp_config is not None
+    optimized = set(map(id, parameters.parameters_of(*state.optimizers)))
+    others = {name: parameter for name, parameter in named.parameters.items() if id(parameter) not in optimized}
+    resume = {
+        "outside_the_model": {name: p.detach() for name, p in parameters.outside_the_model(named.parameters).items()},
+        "model_objects": model_state.capture_objects(model, weights, objects.graph, objects.model, is_sharded),
+        "optimizer": exact_optimizer,
+        "frozen": [name for name, parameter in named.parameters.items() if not parameter.requires_grad],
+        # Nothing zeroes these gradients, and clipping by the norm counts them.
+        "stray_gradients": {name: parameter.grad for name, parameter in others.items() if parameter.grad is not None},
+    }
+    return Snapshot({"state": {"model": weights, "optimizers": {named.kind: optimizer_payload}}}, resume)
+
+
+def capture_loop(state: State, position: dict[str, Any], objects: TrainerObjects) -> Snapshot:
+    """This rank's view of the clock, the hooks and what Composer's loop carries, at that ``position`` in the data."""
+    values = state_dict_without(state, _CAPTURED_HERE)
     callbacks = saved_callbacks(state)
     callback_states = hook_state.capture(callbacks)
     algorithm_states = hook_state.capture(state.algorithms)
     # A scheduler's state is all its attributes, among them functions and the schedulers that it wraps.
     scheduler_states = PayloadEncoder(objects.graph, {}).encode(hook_state.capture(state.schedulers))
-    values |= {
-        "model": weights,
-        "optimizers": {named.kind: optimizer_payload},
-        "schedulers": dict(scheduler_states),
-        "algorithms": algorithm_states,
-        "callbacks": dict(callback_states),
-    }
-    is_sharded = state.fsdp_config is not None
-    resume, of_this_rank = _capture_loop_state(state, named.parameters)
-    resume |= {
-        "twin_callbacks": hooks.twins_of(callback_states),
-        "twin_schedulers": hooks.twins_of(scheduler_states),
-        "outside_the_model": {name: p.detach() for name, p in parameters.outside_the_model(named.parameters).items()},
-        "model_objects": model_state.capture_objects(model, weights, objects.graph, objects.model, is_sharded),
-        "optimizer": exact_optimizer,
-        "scheduler_objects": changes.capture(objects.schedulers, Encoder(objects.graph, {})),
-        "hook_notes": objects.hooks.notes([*state.algorithms, *callbacks], [*algorithm_states, *callback_states]),
-        "frozen": [name for name, parameter in named.parameters.items() if not parameter.requires_grad],
-        "in_eval_mode": modules_in_eval_mode(state),
-    }
-    if layers := gyro_dropout.capture(model):
-        of_this_rank["gyro_dropout"] = layers
-    # Composer's trainer has these callbacks where ours has none, and would warn that their state is lost.
-    values["callbacks"].setdefault("Preemption", {})
-    values["callbacks"].setdefault("CheckpointSaver", {"all_saved_checkpoints_to_timestamp": []})
-    content = {"state": values, "rng": [rng.global_state()]}
-    loose = _loose_tensors(Snapshot(content, resume)) if state.device.name != "cpu" else {}
-    of_this_rank["on_the_device"] = [path for path, tensor in loose.items() if not tensor.is_cpu]
-    return Snapshot(content, {**resume, "ranks": [{"data": position, **of_this_rank}]})
-
-
-def _capture_loop_state(state: State, named: dict[str, torch.Tensor]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What Composer's loop carries from batch to batch: the part that the ranks share, and this rank's own."""
-    optimized = set(map(id, parameters.parameters_of(*state.optimizers)))
-    # Nothing zeroes these gradients, and clipping by the norm counts them.
-    stray = {name: p.grad for name, p in named.items() if id(p) not in optimized and p.grad is not None}
+    values |= {"schedulers": dict(scheduler_states), "algorithms": algorithm_states, "callbacks": dict(callback_states)}
     cells = (last_batch_due(evaluator.eval_interval) for evaluator in state.evaluators)
-    shared = {
+    resume = {
         "loss": _detached(getattr(state, "loss", None)),
-        "stray_gradients": stray,
         "syncs_buffers": getattr(state.model, "require_forward_param_sync", True),
         "previous_timestamp": state.previous_timestamp,
         "last_evaluated": [None if cell is None else int(cell.cell_contents) for cell in cells],
         "microbatch_size": state.device_train_microbatch_size,
         "values": {name: getattr(state, name) for name in _LOOP_VALUES},
+        "twin_callbacks": hooks.twins_of(callback_states),
+        "twin_schedulers": hooks.twins_of(scheduler_states),
+        "scheduler_objects": changes.capture(objects.schedulers, Encoder(objects.graph, {})),
+        "hook_notes": objects.hooks.notes([*state.algorithms, *callbacks], [*algorithm_states, *callback_states]),
+        "in_eval_mode": modules_in_eval_mode(state),
     }
-    return shared, {
-        "metrics": {key: metric_state(metric) for key, metric in _metrics(state).items()},
+    # Composer's trainer has these callbacks where ours has none, and would warn that their state is lost.
+    values["callbacks"].setdefault("Preemption", {})
+    values["callbacks"].setdefault("CheckpointSaver", {"all_saved_checkpoints_to_timestamp": []})
+    content = {"state": values, "rng": [rng.global_state()]}
+    loose = _loose_tensors(Snapshot(content, resume)) if state.device.name != "cpu" else {}
+    own = entry_of_this_rank(state, position, with_evaluation=True)
+    own["on_the_device"] = [path for path, tensor in loose.items() if not tensor.is_cpu]
+    return Snapshot(content, {**resume, "ranks": [own]})
+
+
+def entry_of_this_rank(state: State, position: dict[str, Any], with_evaluation: bool) -> dict[str, Any]:
+    """What each rank saves for itself."""
+    metrics = {key: metric for key, metric in _metrics(state).items() if with_evaluation or key.startswith("train/")}
+    entry = {
+        "data": position,
+        "metrics": {key: metric_state(metric) for key, metric in metrics.items()},
         "dtensor_rng": dtensor_rng_state(),
     }
+    if layers := gyro_dropout.capture(bare_model(state.model)):
+        entry["gyro_dropout"] = layers
+    return entry
 
 
 def restore_loop_state(state: State, snapshot: Snapshot) -> None:
-    """Restore the gradient scaler, and all that ``_capture_loop_state`` has saved."""
+    """Restore the gradient scaler, and what Composer's loop carries from batch to batch."""
     resume = snapshot.resume
     of_this_rank = snapshot.of_this_rank
     scaler_state = next(iter(snapshot.state.get("scaler", {}).values()), None)

@@ -59,12 +59,23 @@ def _contradictions(curriculum: Curriculum) -> _Mistakes:
         yield ("best_metric",), f"takes an evaluation set and a metric, such as held_out/CrossEntropy: {hint}"
     if curriculum.export is not None and not (curriculum.export.huggingface or curriculum.export.safetensors):
         yield ("export",), "needs huggingface or safetensors, to say where to write"
+    if curriculum.rank_invariant:
+        yield from _against_invariance(curriculum)
     yield from _unknown_datasets(curriculum, ("eval_datasets",), curriculum.eval_datasets)
     for index, stage in enumerate(curriculum.stages):
         if any(earlier.name == stage.name for earlier in curriculum.stages[:index]):
             yield ("stages", index, "name"), f"an earlier stage is named {stage.name!r} too"
         for keys, cause in _stage_contradictions(curriculum, stage):
             yield ("stages", index, *keys), cause
+
+
+def _against_invariance(curriculum: Curriculum) -> _Mistakes:
+    usual = curriculum.device_train_microbatch_size
+    sizes = [stage.device_train_microbatch_size or usual for stage in curriculum.stages]
+    if not all(isinstance(size, int) for size in sizes):
+        yield ("rank_invariant",), "needs a number as device_train_microbatch_size, at the top or in every stage"
+    if curriculum.device_eval_batch_size is not None:
+        yield ("device_eval_batch_size",), "cannot go with rank_invariant, which evaluates in the training's batches"
 
 
 def _stage_contradictions(curriculum: Curriculum, stage: Stage) -> _Mistakes:

@@ -230,6 +230,8 @@ class Curriculum(_Section):
     """Compile the model with these arguments of torch.compile, or with {} for none."""
     deterministic_mode: bool = False
     """Use only kernels that give bitwise equal results each time."""
+    rank_invariant: bool = False
+    """Give the same bits on any number of ranks. It needs a number as device_train_microbatch_size."""
     progress_bar: bool = True
     """Show a progress bar for the stage that is training."""
     cache_dir: Text | None = None

@@ -6,8 +6,14 @@ from typing import Any
 from composer_ft.data.cursors.base import Cursor
 from composer_ft.data.implicit_state import ImplicitState, generators_in
 from composer_ft.data.loader import ResumableLoader
+from composer_ft.data.microbatches import Cut
 from composer_ft.data.mixture import Mixture
 from composer_ft.utils.logging import log_info
+
+
+def in_microbatches(loader: ResumableLoader, cut: Cut) -> Iterator[Any]:
+    """As ``iter(loader)``, but each batch comes as ``Microbatches``."""
+    return loader._iterate(cut)
 
 
 class SeekCursor(Cursor):
@@ -20,6 +26,7 @@ class SeekCursor(Cursor):
     def __init__(self, loader: ResumableLoader, implicit: ImplicitState) -> None:
         super().__init__(loader)
         self._implicit = implicit
+        self._cut: Cut | None = None
         self._workers_began_with: dict[str, Any] | None = None
         """Workers keep their copy of the dataset as it was when they started, whatever a callback sets later."""
 
@@ -34,6 +41,10 @@ class SeekCursor(Cursor):
 
     def load_state_dict(self, state: dict[str, Any], verify: bool) -> None:
         self._workers_began_with = state.get("workers_began_with") if verify else None
+
+    def cut_into(self, cut: Cut | None) -> None:
+        """Have the epochs that are opened from now on give ``Microbatches``."""
+        self._cut = cut
 
     def open(self, epoch: int, position: int, length: int | None) -> Iterator[Any]:
         for index, batch in enumerate(self._start(epoch, position), start=position):
@@ -53,10 +64,10 @@ class SeekCursor(Cursor):
         return batches
 
     def _read(self, epoch: int, position: int) -> Iterator[Any]:
-        return self.loader._read(epoch, position)
+        return self.loader._read(epoch, position, self._cut)
 
     def _before_batch(self, batch: int) -> None:
-        self.is_padding = self.loader._layout.is_padding(batch)
+        self.is_padding = self._cut is None and self.loader._layout.is_padding(batch)
 
     def close(self) -> None:
         self.loader._stop_workers()
@@ -100,7 +111,7 @@ class MixtureCursor(SeekCursor):
             self._earlier = [self._tally.get(key, 0) if self._mixture._continues else 0 for key in self._keys]
         if position == 0:
             self._origin = self._drawn
-        return self.loader._read(epoch, position, self._origin, self._earlier)
+        return self.loader._read(epoch, position, self._cut, self._origin, self._earlier)
 
     def _before_batch(self, batch: int) -> None:
         super()._before_batch(batch)

@@ -23,7 +23,7 @@ from composer_ft.checkpoint import sharded
 from composer_ft.composer_adapter.internals.trainer import ComposerTrainer
 from composer_ft.composer_adapter.learning_rates import learning_rate_of
 from composer_ft.torch_utils.equality import bytes_of
-from composer_ft.torch_utils.internals.state import metric_state
+from composer_ft.torch_utils.internals.metrics import metric_state
 
 HASHED = "#"
 """Begins a digest that is not the value itself."""

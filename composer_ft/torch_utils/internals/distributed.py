@@ -50,6 +50,16 @@ def shared_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def collectives_so_far() -> int:
+    """A count that grows with each collective of the default process group."""
+    if not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1:
+        return 0
+    group: Any = torch.distributed.group.WORLD
+    with contextlib.suppress(RuntimeError):  # Only gloo and NCCL count.
+        return int(group._get_sequence_number_for_group())
+    return 0
+
+
 def shard_place(file: str, start: int, length: int) -> Any:
     """The entry of a sharded checkpoint's ``.metadata`` that says where a shard's bytes are."""
     return dcp_files._StorageInfo(file, start, length)

@@ -104,6 +104,14 @@ def persistent_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Ten
             yield name, tensor
 
 
+def persistent_buffers(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str]]:
+    """The module and the name of each buffer that belongs in the model's ``state_dict``."""
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and name not in module._non_persistent_buffers_set:
+                yield module, name
+
+
 def customises_loading(module: torch.nn.Module) -> bool:
     """Whether code from outside ``torch.nn`` changes how the module saves or loads its ``state_dict``."""
     kind = type(module)

@@ -38,3 +38,15 @@ def refresh_last_lr(scheduler: LRScheduler) -> None:
 def norms_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Each tensor's Euclidean norm, by one call. The public ``get_total_norm`` shows in a step of 3 ms."""
     return list(torch._foreach_norm(tensors)) if tensors else []
+
+
+def add_to_all(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    """Add each value to its target, by one call."""
+    if targets:
+        torch._foreach_add_(targets, values)
+
+
+def copy_to_all(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    """Copy each value to its target, by one call."""
+    if targets:
+        torch._foreach_copy_(targets, values)

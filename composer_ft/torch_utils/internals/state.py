@@ -1,17 +1,8 @@
-"""Private attributes of metrics, optimizers and tensors."""
+"""Private attributes of optimizers and tensors."""
 
 from typing import Any
 
 import torch
-from torchmetrics import Metric
-
-
-def metric_state(metric: Metric) -> dict[str, dict[str, Any]]:
-    return {
-        path: {name: getattr(part, name) for name in (*part._defaults, "_update_count", "_computed")}
-        for path, part in metric.named_modules()
-        if isinstance(part, Metric)
-    }
 
 
 def has_step_hooks(optimizer: Any) -> bool:

@@ -1,0 +1,97 @@
+"""Find what would still make a run's bits depend on the number of ranks, and name it with its fix."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from composer.core import Algorithm, Callback, Event, State
+from composer.loggers import LoggerDestination
+
+from composer_ft.checkpoint.per_rank import outline
+from composer_ft.checkpoint.state.parameters import named_parameters
+from composer_ft.composer_adapter.state.trainer_objects import TrainerObjects
+from composer_ft.data.loader import ResumableLoader
+from composer_ft.objects import changes, fields
+from composer_ft.objects.encoding import Encoder
+from composer_ft.torch_utils.distributed import global_rank
+from composer_ft.torch_utils.internals.distributed import collectives_so_far
+from composer_ft.torch_utils.internals.state import version_of
+from composer_ft.utils.logging import first_few, warn
+
+SHARDING = "FSDP and tensor parallelism add the gradients in an order of their own: leave parallelism_config out"
+CHANGED_BATCH = (
+    "a hook changes the batch or the microbatch size, and sees only its rank's part: do that in a callback's "
+    "after_dataloader or before_forward"
+)
+
+
+def warn_of(cause: str) -> None:
+    if global_rank() == 0:
+        warn(f"Despite rank_invariant, the result may depend on the number of ranks, because {cause}.")
+
+
+def of_the_setup(state: State) -> list[str]:
+    """What shows before the first step."""
+    causes = []
+    if not isinstance(state.dataloader, ResumableLoader):
+        causes.append("its loader splits the batches by the number of ranks: use composer_ft.data.ResumableLoader")
+    loaders = {evaluator.label: evaluator.dataloader.dataloader for evaluator in state.evaluators}
+    if others := [label for label, loader in loaders.items() if not isinstance(loader, ResumableLoader)]:
+        causes.append(
+            f"the scores of {first_few(others)} are added up by rank, and so is any decision that they steer: "
+            "evaluate with a ResumableLoader"
+        )
+    if any(isinstance(module, torch.nn.SyncBatchNorm) for module in state.model.modules()):
+        causes.append("SyncBatchNorm mixes the microbatches that run at the same time: use the plain batch norm")
+    return causes
+
+
+def batch_editors(state: State) -> list[str]:
+    """The hooks that may change a batch before it is split. The answer does not depend on the step."""
+    algorithms = [algorithm for algorithm in state.algorithms if _may_match(algorithm, Event.AFTER_DATALOADER)]
+    callbacks = [
+        callback for callback in _users(state.callbacks) if type(callback).after_dataloader != Callback.after_dataloader
+    ]
+    return [type(hook).__name__ for hook in (*algorithms, *callbacks)]
+
+
+@contextlib.contextmanager
+def watching_a_microbatch(state: State, objects: TrainerObjects, causes: list[str]) -> Iterator[None]:
+    """Add to ``causes`` what one microbatch leaves to the next, as a rank sees only some of them."""
+    before = _carried(state, objects)
+    collectives = collectives_so_far()
+    yield
+    if collectives_so_far() != collectives:
+        causes.append("a layer or a hook uses a collective within a microbatch: keep its result out of the loss")
+    after = _carried(state, objects)
+    if moved := [name for name in before | after if before.get(name) != after.get(name)]:
+        causes.append(
+            f"each microbatch changes {first_few(moved)}, and a rank sees only its own: if training depends on that, "
+            "change it once a step, as in a callback's batch_end"
+        )
+
+
+def _carried(state: State, objects: TrainerObjects) -> dict[str, Any]:
+    """Digests of the hooks' states and of the model, without its buffers."""
+    hooks = [*state.algorithms, *_users(state.callbacks)]
+    found = {f"the state of {type(hook).__name__}": outline(hook.state_dict()) for hook in hooks}
+    found |= {name: version_of(p) for name, p in named_parameters(state.model, state.optimizers).items()}
+    tensors = set(map(id, (*state.model.parameters(), *state.model.buffers())))
+    saved = changes.capture(objects.model, Encoder(objects.graph, {}, tensors), lambda node: id(node.value) in tensors)
+    for key, changed in saved["changed"].items():
+        path, _, kind = key.partition("/")[2].rpartition(":")
+        names = (name for name in changed if not str(name).startswith("composer_ft"))
+        found |= {(path if name == fields.CONTENT else f"{kind}.{name}"): outline(changed[name]) for name in names}
+    return found
+
+
+def _users(callbacks: Iterable[Callback]) -> list[Callback]:
+    others = (callback for callback in callbacks if fields.package_of(type(callback)) != "composer_ft")
+    return [callback for callback in others if not isinstance(callback, LoggerDestination)]
+
+
+def _may_match(algorithm: Algorithm, event: Event) -> bool:
+    """Whether its ``match`` names ``event``. Calling it would only tell whether it matches at this step."""
+    methods = (vars(kind).get("match") for kind in type(algorithm).__mro__)
+    return any(event.name in getattr(getattr(method, "__code__", None), "co_names", ()) for method in methods)
