@@ -60,7 +60,9 @@ benchmark: .venv/.benchmark
 	$(BIN)/python benchmarks/exactness.py
 	$(BIN)/python benchmarks/saves.py
 	$(BIN)/python benchmarks/many_ranks.py
+	$(BIN)/python benchmarks/invariance.py
 	$(BIN)/python benchmarks/goodput.py
+	$(BIN)/python benchmarks/restart.py
 	$(BIN)/python benchmarks/data_resume.py
 	$(BIN)/python benchmarks/many_stages.py
 	$(BIN)/python benchmarks/spike_guard.py

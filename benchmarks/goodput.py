@@ -1,100 +1,115 @@
-"""Goodput under preemptions, beside Composer, Lightning and Hugging Face: python benchmarks/goodput.py
+"""Goodput under faults, beside plain DDP, Lightning, Hugging Face and torchft: python benchmarks/goodput.py
 
-Goodput is the time in kept steps over the time held. Every trainer gets the same model, data and optimizer, and the
-same seeded trace of allocations. Three in four end with notice (SIGTERM, then SIGKILL after a grace), the rest with
-SIGKILL alone. The trainers take turns at each allocation, in real processes.
+Every trainer gets the same transformer, data and optimizer on two ranks, and the same seeded traces. Half the
+allocations end with notice to the whole job (SIGTERM). In the others one rank is killed. Then the job starts again.
 
-Held: from the fork to the end of the process, so a save after a notice is paid for and imports are not.
-Kept: the step that one more start goes on from. A kept step counts for its trainer's median step time,
-    which flatters one that saves slow down. So it is also counted at the fastest trainer's, which suffers from noise.
+Goodput: the kept steps, each counted at plain DDP's median step time in that repeat, over the time held. So a trainer
+    with slower steps has a lower goodput.
+Held: from the fork to the end of the last process, so a save after a fault is paid for and imports are not.
+Kept: the step that one more attempt goes on from.
 Redone: the share of finished steps that were not kept.
-Interval: a short run measures each trainer's costs, and the trace is replayed with them over a grid of intervals.
-    Only the best is really run.
+Interval: a short run measures each peer's step and save, from which Daly's formula gives its best interval.
+Spread: the range of a trainer's goodput over the repeats, each of which has a trace of its own.
 
-The page cache outlives a kill here, which spares the peers, as they do not sync. The trace packs hours into seconds, so
-restarts and redone steps weigh far more than in a real job. The last table predicts a trace of real length.
+The trainers take turns at each allocation, so that a drift of the machine hits all alike. Only torchft, whose
+survivor trains on, has each trace in one piece. A trace packs hours into minutes, so restarts and redone steps weigh
+far more than in a real job.
 """
 
 import argparse
-import dataclasses
 import shutil
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
+from typing import NamedTuple
 
+from parts import replicas
 from parts.figures import verdict
-from parts.preempted import Job, calibrate
-from parts.trace import GRACE, Allocation, Costs, best_interval, draw, predict
-from parts.trainers import SCRIPTS
-from parts.workload import OURS, Workload
+from parts.preempted import Attempt, Job, calibrate
+from parts.trace import Allocation, draw, steps_between_saves
+from parts.trainers import PLAIN, SCRIPTS
+from parts.transformer import Size
+from parts.workload import OURS
 
-AUTO = f"{OURS}, auto"
-
-
-def measure_costs(workload: Workload, scratch: Path) -> dict[str, Costs]:
-    print(f"  {'Costs in seconds':18} restart    step    save     lag    exit  saves on notice")
-    costs = {}
-    for trainer in SCRIPTS:
-        each = costs[trainer] = calibrate(trainer, workload, scratch / "calibration")
-        seconds = " ".join(f"{value:7.3f}" for value in (each.restart, each.step, each.save, each.lag, each.exit))
-        print(f"  {trainer:18} {seconds}  {'yes' if each.saves_on_notice else 'no'}")
-    return costs
+TORCHFT = "torchft"
+ALL = [*SCRIPTS, TORCHFT]
 
 
-def run_trace(trace: list[Allocation], workload: Workload, costs: dict[str, Costs], scratch: Path) -> None:
-    jobs = {name: Job(name, workload, best_interval(trace, costs[name]), scratch / name) for name in costs}
-    jobs[AUTO] = Job(OURS, workload, "auto", scratch / "auto")
+class Result(NamedTuple):
+    goodput: float
+    kept: float
+    done: float
+
+
+def run_trace(trace: list[Allocation], jobs: list[Job], with_torchft: bool) -> dict[str, Result]:
+    attempts: dict[str, list[Attempt]] = {job.trainer: [] for job in jobs}
     for number, allocation in enumerate(trace):
-        for job in list(jobs.values())[:: -1 if number % 2 else 1]:
-            job.starts.append(job.run(allocation))
-
-    steps = {name: median(each for start in job.starts for each in start.step_times()) for name, job in jobs.items()}
-    print(f"  {'Measured':18} interval  goodput  at the fastest step  kept steps  redone  held (s)  repairs  step (ms)")
-    goodput, redone = {}, {}
-    for name, job in jobs.items():
-        kept = min(job.restart().steps) - 1
+        for job in jobs[:: -1 if number % 2 else 1]:
+            attempts[job.trainer].append(job.run(allocation))
+    steps = {name: median(time for one in own for time in one.step_times()) for name, own in attempts.items()}
+    print(f"  {'':14} interval  goodput  kept  redone  held (s)  step (ms)  first step (s)  repairs")
+    results = {}
+    for job in jobs:
+        own = attempts[job.trainer]
+        kept = job.kept()
         shutil.rmtree(job.scratch)
-        done, held = sum(len(start.steps) for start in job.starts), sum(start.held for start in job.starts)
-        own, common = goodput[name] = kept * steps[name] / held, kept * min(steps.values()) / held
-        redone[name] = 1 - kept / max(done, 1)
-        print(f"  {name:18} {job.interval:>8} {own:8.1%} {common:20.1%} {kept:11} {redone[name]:7.1%}", end="")
-        print(f" {held:9.1f} {job.repairs:8} {steps[name] * 1000:10.1f}")
-    peers = [goodput[name] for name in costs if name != OURS]
-    for name in (OURS, AUTO):
-        leads = all(ours > theirs for peer in peers for ours, theirs in zip(goodput[name], peer, strict=True))
-        verdict(f"{name}, goodput", "{:.1%} and {:.1%}".format(*goodput[name]), "above every peer by both", leads)
-        verdict(f"{name}, steps redone", f"{redone[name]:.2%}", "under 1%", redone[name] < 0.01)
+        held = sum(attempt.held for attempt in own)
+        result = results[job.trainer] = Result(kept * steps[PLAIN] / held, kept, sum(len(one.steps) for one in own))
+        first = median(min(attempt.steps.values()) for attempt in own[1:])
+        print(f"  {job.trainer:14} {'auto' if job.trainer == OURS else job.interval:>8} {result.goodput:8.1%}", end="")
+        print(f" {kept:5} {result.done - kept:7} {held:9.1f} {steps[job.trainer] * 1000:10.1f} {first:15.2f}", end="")
+        print(f" {job.repairs:8}")
+    if with_torchft:
+        kept, done, held = replicas.run_trace(trace, jobs[0].size, jobs[0].scratch)
+        shutil.rmtree(jobs[0].scratch)
+        results[TORCHFT] = Result(kept * steps[PLAIN] / held, kept, done)
+        print(f"  {TORCHFT:14} {'none':>8} {results[TORCHFT].goodput:8.1%} {kept:5.0f} {done - kept:7.0f} {held:9.1f}")
+    return results
 
 
-def predict_long_trace(costs: dict[str, Costs], seed: int) -> None:
-    trace, step = draw(100 * 3600, 100, seed), min(each.step for each in costs.values())
-    print("  Predicted from the costs, not run: 100 allocations of an hour on average, all at the fastest step time")
-    for name, measured in costs.items():
-        each = dataclasses.replace(measured, step=step)
-        interval = best_interval(trace, each)
-        rate, redone = predict(trace, each, interval)
-        print(f"  {name:18} {interval:8} {rate * step:8.2%} {'':11} {redone:7.2%}")
+def conclude(repeats: list[dict[str, Result]]) -> None:
+    goodputs = {name: [results[name].goodput for results in repeats] for name in repeats[0]}
+    spreads = {name: max(values) - min(values) for name, values in goodputs.items()}
+    redone = {
+        name: 1 - sum(one[name].kept for one in repeats) / sum(one[name].done for one in repeats) for name in spreads
+    }
+    print(f"\nOver {len(repeats)} repeats")
+    for name, values in goodputs.items():
+        print(f"  {name:14} {mean(values):.1%} ({min(values):.1%} to {max(values):.1%}), {redone[name]:.2%} redone")
+    for name in (name for name in goodputs if name != OURS):
+        lead = mean(goodputs[OURS]) - mean(goodputs[name])
+        spread = max(spreads[OURS], spreads[name])
+        verdict(
+            f"lead over {name}", f"{100 * lead:.1f} points", f"above the spread of {100 * spread:.1f}", lead > spread
+        )
+    verdict("steps redone", f"{redone[OURS]:.2%}", "under 1%", redone[OURS] < 0.01)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=float, nargs="+", default=[100, 1000], help="sizes of the whole state")
-    parser.add_argument("--seconds", type=float, help="the trace's length: by default 45 at 100 MB and 80 at 1 GB")
-    parser.add_argument("--allocations", type=int, help="by default 8, and 4 from 500 MB")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=80, help="the length of a trace")
+    parser.add_argument("--allocations", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--width", type=int, default=384, help="of the transformer")
+    parser.add_argument("--only", nargs="+", choices=ALL, default=ALL, help="among them ours and plain DDP")
     parser.add_argument("--folder", type=Path, help="an existing folder on the disk to be measured")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
-    for megabytes in options.megabytes:
-        workload, seconds = Workload(megabytes), options.seconds or 45 * (megabytes / 100) ** 0.25
-        trace = draw(seconds, options.allocations or (8 if megabytes < 500 else 4), options.seed)
-        print(f"\n{megabytes:g} MB; seed {options.seed}; {seconds:.0f} s of allocations; a grace of {GRACE} s")
-        print("  " + ", ".join(f"{each.seconds:.1f} s {'notice' if each.has_notice else 'KILL'}" for each in trace))
-        with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
-            costs = measure_costs(workload, Path(scratch))
-            run_trace(trace, workload, costs, Path(scratch))
-        predict_long_trace(costs, options.seed)
+    size = Size(options.width)
+    names = [name for name in options.only if name != TORCHFT]
+    repeats = []
+    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+        costs = {name: calibrate(name, size, Path(scratch, "calibration")) for name in names if name != OURS}
+        for name, (step, save) in costs.items():
+            print(f"{name}: a step takes {step:.3f} s, and a save {save:.3f} s")
+        for seed in range(options.repeats):
+            trace = draw(options.seconds, options.allocations, seed)
+            print(f"\nSeed {seed}: {', '.join(map(str, trace))}")
+            intervals = {name: steps_between_saves(trace, *costs[name]) for name in costs}
+            jobs = [Job(name, size, intervals.get(name, 0), Path(scratch, name)) for name in names]
+            repeats.append(run_trace(trace, jobs, TORCHFT in options.only))
+    conclude(repeats)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ python -m tests.soak --signals 200 --ranks 3 --s3
 
 import argparse
 import contextlib
-import multiprocessing
 import os
 import random
 import shutil
@@ -16,7 +15,6 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from composer.core import Callback
 from composer.optim import CosineAnnealingScheduler
 from composer.utils import dist
 
@@ -31,31 +29,13 @@ from composer_ft.testing.harness.job import Job
 from composer_ft.utils.tree import mapped
 from tests import parts
 from tests.chaos import chaos
+from tests.elastic_soak import elastic_soak
 from tests.ranks import alive_in, on_ranks, wait_until
 from tests.s3 import Server
+from tests.watched import MOST_STEPS_A_LAUNCH, Watched
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGKILL, signal.SIGKILL)
-MOST_STEPS_A_LAUNCH = 4
 FITS = 3
-
-
-class Watched(Callback):
-    """Shows its progress to the parent, and keeps a launch from running far past its signal."""
-
-    def __init__(self, is_signalled):
-        self.ready = multiprocessing.Value("i", 0)
-        self.steps = multiprocessing.Value("i", 0)
-        self.first = multiprocessing.Value("i", -1)
-        self.is_signalled = multiprocessing.RawValue("b", is_signalled)
-
-    def batch_start(self, state, logger):
-        while self.steps.get_obj().value >= MOST_STEPS_A_LAUNCH and not self.is_signalled.value:
-            time.sleep(0.001)
-
-    def batch_end(self, state, logger):
-        if dist.get_global_rank() == 0:
-            self.steps.get_obj().value += 1
-            self.first.get_obj().value = int(state.timestamp.batch) - self.steps.get_obj().value
 
 
 def train(folder, url, steps, sharded, watched):
@@ -144,8 +124,13 @@ if __name__ == "__main__":
     parser.add_argument("--sharded", action="store_true", help="use FSDP2")
     parser.add_argument("--s3", action="store_true", help="save to moto on loopback, which fails one request in 100")
     parser.add_argument("--chaos", action="store_true", help="add hangs, bad batches and failing storage: see chaos.py")
+    parser.add_argument("--elastic", action="store_true", help="draw each restart's ranks: see elastic_soak.py")
     options = vars(parser.parse_args())
     is_chaos = options.pop("chaos")
+    run = chaos if is_chaos else soak
+    if options.pop("elastic"):
+        run = elastic_soak
+        del options["sharded"]
     scratch = tempfile.mkdtemp(prefix="soak-")  # It stays if the run fails.
     with Server() if options.pop("s3") else contextlib.nullcontext() as server:
         if server is not None:
@@ -155,5 +140,5 @@ if __name__ == "__main__":
                 options["proxy"] = server.proxy
             else:
                 server.proxy.inject(500, times=None, rate=0.01)
-        print("Bit-identical, and no process is left:", (chaos if is_chaos else soak)(Path(scratch), **options))
+        print("Bit-identical, and no process is left:", run(Path(scratch), **options))
     shutil.rmtree(scratch)

@@ -1,4 +1,4 @@
-"""The parts of saves.py, many_ranks.py and goodput.py."""
+"""The parts that the benchmarks share."""
 
 import importlib
 import os

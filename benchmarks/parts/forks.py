@@ -83,7 +83,12 @@ def in_forks(*functions: Callable[[], T]) -> list[T]:
 
 
 def on_ranks(count: int, function: Callable[[], T]) -> list[T]:
-    """What ``function`` returns on each rank. Its trainer connects them, on loopback."""
+    """What ``function`` returns on each rank."""
+    return in_forks(*as_ranks(count, function))
+
+
+def as_ranks(count: int, function: Callable[[], T]) -> list[Callable[[], T]]:
+    """``function`` in the environment of each rank. Its trainer connects them, on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
@@ -93,7 +98,7 @@ def on_ranks(count: int, function: Callable[[], T]) -> list[T]:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
         return function()
 
-    return in_forks(*(partial(as_rank, rank) for rank in range(count)))
+    return [partial(as_rank, rank) for rank in range(count)]
 
 
 def _keep_result(function: Callable[[], object], path: Path) -> None:

@@ -1,26 +1,28 @@
-"""A training job that is started again and again, and ended each time by a real signal."""
+"""A training job on two ranks that is started again and again, and ended each time by a real signal."""
 
+import contextlib
 import math
 import shutil
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from statistics import median
 
-from parts.forks import PATIENCE, TrialFailed, forked
-from parts.trace import GRACE, Allocation, Costs
+from parts.forks import PATIENCE, TrialFailed, as_ranks, forked
+from parts.trace import GRACE, RANKS, Allocation
 from parts.trainers import SCRIPTS, newest_checkpoint
-from parts.workload import OURS, Workload
+from parts.transformer import Size
+from parts.workload import OURS
 
 
 @dataclass
-class Start:
-    """Times are in seconds from the start of the process."""
+class Attempt:
+    """Times are in seconds from the start of the processes."""
 
     steps: dict[int, float]
-    commits: dict[int, float]
-    signalled: float
+    """When each step had ended on any rank."""
     held: float
 
     def step_times(self) -> list[float]:
@@ -30,19 +32,18 @@ class Start:
 @dataclass
 class Job:
     trainer: str
-    workload: Workload
-    interval: int | str
+    size: Size
+    interval: int
     scratch: Path
-    starts: list[Start] = field(default_factory=list)
     repairs: int = 0
 
-    def run(self, allocation: Allocation, steps: float = math.inf) -> Start:
-        """One start, until the allocation ends or it has trained ``steps`` steps.
+    def run(self, allocation: Allocation, steps: float = math.inf) -> Attempt:
+        """One attempt, until the allocation ends or it has trained ``steps`` steps.
 
         If a peer fails by itself, its newest checkpoint is deleted, and it gets the whole allocation again for free.
         """
         try:
-            return self._start(allocation, steps)
+            return self._attempt(allocation, steps)
         except TrialFailed:
             torn = newest_checkpoint(self.scratch / "checkpoints")
             if self.trainer == OURS or torn is None:
@@ -52,63 +53,57 @@ class Job:
         else:
             torn.unlink()
         self.repairs += 1
-        return self._start(allocation, steps)
+        return self._attempt(allocation, steps)
 
-    def restart(self) -> Start:
-        """A start that is killed after one step. That step's number shows what the earlier starts have kept."""
-        return self.run(Allocation(PATIENCE, has_notice=False), steps=1)
+    def kept(self) -> int:
+        """The step that one more attempt goes on from."""
+        return min(self.run(Allocation(PATIENCE, victim=0), steps=1).steps) - 1
 
-    def _start(self, allocation: Allocation, steps: float) -> Start:
-        folder, log, output = (self.scratch / name for name in ("checkpoints", "log", "output"))
+    def _attempt(self, allocation: Allocation, steps: float) -> Attempt:
+        folder, log = (self.scratch / name for name in ("checkpoints", "log"))
         folder.mkdir(parents=True, exist_ok=True)
         log.write_bytes(b"")
 
         def script() -> None:
             with log.open("ab", buffering=0) as file:
 
-                def note(kind: str, step: int) -> None:
-                    file.write(f"{kind} {step} {time.monotonic()}\n".encode())
+                def note(step: int) -> None:
+                    file.write(f"{step} {time.monotonic()}\n".encode())
 
-                SCRIPTS[self.trainer](self.workload, folder, self.interval, note)
+                SCRIPTS[self.trainer](self.size, folder, self.interval, note)
 
-        with forked(script, output) as process:
+        outputs = [self.scratch / f"output-{rank}" for rank in range(RANKS)]
+        with contextlib.ExitStack() as stack:
+            ranks = [stack.enter_context(forked(*rank)) for rank in zip(as_ranks(RANKS, script), outputs, strict=True)]
             began = time.monotonic()
-            while (left := began + allocation.seconds - time.monotonic()) > 0:
-                process.join(left if math.isinf(steps) else 0.005)
-                if process.exitcode is not None:
-                    raise TrialFailed(process.exitcode, output)
-                if log.read_text().count("step") >= steps:
-                    break
-            signalled = ended = time.monotonic()
-            if allocation.has_notice:
+            while time.monotonic() < began + allocation.seconds and log.read_text().count("\n") < steps * RANKS:
+                time.sleep(0.02)
+                for process, output in zip(ranks, outputs, strict=True):
+                    if process.exitcode is not None:
+                        raise TrialFailed(process.exitcode, output)
+            self._strike(ranks, allocation.victim)
+            held = time.monotonic() - began
+        ends: dict[int, float] = {}
+        for step, moment in map(str.split, log.read_text().splitlines()):
+            ends.setdefault(int(step), float(moment) - began)
+        return Attempt(ends, held)
+
+    def _strike(self, ranks: list[BaseProcess], victim: int | None) -> None:
+        """After a loss only composer_ft has anything left to do, so the others' time ends there."""
+        if victim is None:
+            for process in ranks:
                 process.terminate()
-                process.join(GRACE)
-                ended = time.monotonic()
-        notes: dict[str, dict[int, float]] = {"step": {}, "commit": {}}
-        for kind, step, moment in map(str.split, log.read_text().splitlines()):
-            notes[kind][int(step)] = float(moment) - began
-        return Start(notes["step"], notes["commit"], signalled - began, ended - began)
+        else:
+            ranks[victim].kill()
+        if victim is None or self.trainer == OURS:
+            give_up = time.monotonic() + GRACE
+            while any(process.exitcode is None for process in ranks) and time.monotonic() < give_up:
+                time.sleep(0.002)
 
 
-def calibrate(trainer: str, workload: Workload, scratch: Path) -> Costs:
-    """Train through two saves, give notice before the third, and restart."""
-    interval = min(max(round(2000 / workload.megabytes), 6), 40)
-    job, last, saved = Job(trainer, workload, interval, scratch), 3 * interval - 2, (interval, 2 * interval)
-    first, second = job.run(Allocation(PATIENCE, has_notice=True), steps=last), job.restart()
+def calibrate(trainer: str, size: Size, scratch: Path) -> tuple[float, float]:
+    """The seconds of a step and of a save, from a short run with a save every fourth step."""
+    ends = Job(trainer, size, 4, scratch).run(Allocation(PATIENCE, victim=0), steps=18).steps
     shutil.rmtree(scratch)
-    ends, step = first.steps, median(first.step_times())
-    extras, lags = [], []
-    for each in saved:
-        # A background save slows every step until its commit.
-        commit = first.commits.get(each, ends[each])
-        after = min((later for later in ends if ends[later] > commit), default=last)
-        extras.append(max(ends[after] - ends[each] - (after - each) * step, 0))
-        lags.append(commit - ends[each] if each in first.commits else extras[-1])
-    return Costs(
-        restart=min(second.steps.values()) - step,
-        step=step,
-        save=median(extras),
-        lag=median(lags),
-        exit=first.held - first.signalled,
-        saves_on_notice=min(second.steps) > last,
-    )
+    step = median(ends[number + 1] - ends[number] for number in range(2, 17) if number % 4)
+    return step, max(median(ends[number + 1] - ends[number] for number in (4, 8, 12, 16)) - step, 0.001)

@@ -89,7 +89,7 @@ class AdamW(torch.optim.AdamW):
 
 
 class ForComposer(ComposerModel):
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: torch.nn.Module) -> None:
         super().__init__()
         self.network = network
 

@@ -19,6 +19,7 @@ _SAVES_TOP = 64
 _PANELS = (("loss", 1, 110, 180), ("learning rate", 2, 324, 110))
 """A name, its column in ``Trace.curve``, and the top and height of its panel."""
 _BOTTOM = 434
+_RANKS_HEIGHT = 64
 _PIXELS_A_LETTER = 7
 
 Scale = Callable[[float], float]
@@ -69,8 +70,28 @@ def by_time(summary: Summary) -> str:
         for kind, seconds in (("starting", starting), ("kept", allocated - starting - lost), ("lost", lost)):
             shapes.append(_box(x(at), x(at + seconds), 8, 22, kind, _tooltip(number, attempt)))
             at += seconds
-    shapes += [_text(_LEFT, 48, f"{moment(first)} UTC", "start"), _text(_RIGHT, 48, moment(last), "end")]
-    return _svg(shapes, 56, "The attempts by the wall clock")
+    bottom = 30
+    if (most := max(attempt.world_size or 1 for attempt in summary.attempts)) > 1:
+        bottom += 14 + _RANKS_HEIGHT
+        shapes += _ranks(summary.attempts, x, _scale(0, most, bottom, bottom - _RANKS_HEIGHT))
+    shapes += [
+        _text(_LEFT, bottom + 18, f"{moment(first)} UTC", "start"),
+        _text(_RIGHT, bottom + 18, moment(last), "end"),
+    ]
+    return _svg(shapes, bottom + 26, "The attempts and their ranks by the wall clock")
+
+
+def _ranks(attempts: Sequence[AttemptRecord], x: Scale, y: Scale) -> list[str]:
+    """Draw a bar for each attempt, as high as its number of ranks."""
+    shapes = [_text(_LEFT - 8, y(0) - 4, "ranks", "end"), f'<path class="grid" d="M{_LEFT} {y(0):.1f}H{_RIGHT}"/>']
+    for number, attempt in enumerate(attempts, start=1):
+        size = attempt.world_size or 0
+        left = x(attempt.began)
+        right = x(attempt.began + attempt.allocated_seconds)
+        shapes.append(_box(left, right, y(size), y(0) - y(size), "ranks", _tooltip(number, attempt)))
+        if size and right - left > _PIXELS_A_LETTER * (len(str(size)) + 1):
+            shapes.append(_text((left + right) / 2, y(0) - 4, str(size), "middle", "strong"))
+    return shapes
 
 
 def _panel(
@@ -111,7 +132,8 @@ def _round_numbers(low: float, high: float, most: int) -> list[float]:
 
 def _tooltip(number: int, attempt: AttemptRecord) -> str:
     end = f"{attempt.status} ({attempt.reason})" if attempt.reason else attempt.status
-    return f"attempt {number} on {attempt.host}: {attempt.kept:,} of {attempt.steps:,} steps kept, {end}"
+    ranks = f" with {attempt.world_size} ranks" if (attempt.world_size or 1) > 1 else ""
+    return f"attempt {number} on {attempt.host}{ranks}: {attempt.kept:,} of {attempt.steps:,} steps kept, {end}"
 
 
 def _box(left: float, right: float, top: float, height: float, kind: str, tip: str) -> str:

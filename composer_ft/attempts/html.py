@@ -26,6 +26,7 @@ text { font-size: 12px; fill: var(--faint) } text.strong { fill: var(--ink); fon
 .stage0 { fill: var(--band) } .stage1 { fill: transparent }
 .kept { fill: var(--kept); background: var(--kept) } .lost { fill: var(--lost); background: var(--lost) }
 .starting { fill: var(--starting); background: var(--starting) } rect.kept { stroke: var(--paper); stroke-width: 1 }
+.ranks { fill: var(--rule); stroke: var(--paper); stroke-width: 1 }
 .grid { stroke: var(--rule) } .restart { stroke: var(--starting); stroke-dasharray: 2 4 }
 .save { stroke: var(--starting); stroke-width: 1.5 } .checkpoint { stroke: var(--ink); stroke-width: 3 }
 i.checkpoint { background: var(--ink); width: 3px } i.save { background: var(--starting); width: 2px }

@@ -123,6 +123,7 @@ class AttemptRecord:
         first_step = saved.get("first_step", saved["first_batch"])
         values.update(name=name, host=str(saved["host"]), status=str(saved["status"]), saves=int(saved["saves"]))
         values.update(steps=steps, kept=steps, first_step=None if first_step is None else int(first_step))
+        values["world_size"] = int(saved.get("world_size") or 0) or None
         values["rewound"] = int(saved.get("rewound", 0))
         values["replaces_run"] = bool(saved.get("replaces_run"))
         for key in ("save_cost", "stalled_since"):

@@ -1,6 +1,7 @@
 """Put a run's summary into sentences and tables, for the terminal and the HTML report alike."""
 
 import datetime
+import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,10 +11,11 @@ from composer_ft.attempts.summary import Checkpoint, FitProgress, Summary
 
 Row = tuple[str, ...]
 
+_MOST_SIZES = 20
 _FIT_COLUMNS = ("fit", "length", "saved steps", "progress")
 _CHECKPOINT_COLUMNS = ("number", "step", "place", "size", "scores")
 _DECISION_COLUMNS = ("action", "steps not learnt from", "why")
-_ATTEMPT_COLUMNS = ("attempt", "began (UTC)", "host", "allocated", "steps", "lost", "check", "end")
+_ATTEMPT_COLUMNS = ("attempt", "began (UTC)", "host", "ranks", "allocated", "steps", "lost", "check", "end")
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Table:
 
 
 def headlines(summary: Summary) -> list[str]:
-    """Say in up to three lines where the run stands, how long it has left, and what its goodput is."""
+    """Say in a few lines where the run stands, how long it has left, its goodput, and how its ranks have changed."""
     lines = [f"{summary.state.capitalize()} at step {summary.step:,}; saved up to step {summary.saved_step:,}."]
     if summary.seconds_left and summary.state != "stalled":
         left = duration(summary.seconds_left)
@@ -37,6 +39,10 @@ def headlines(summary: Summary) -> list[str]:
             f"Goodput {summary.goodput:.1%} of {duration(summary.seconds.held)} allocated. "
             f"Steps lost and redone: {summary.steps_redone:,} of {trained:,}."
         )
+    sizes = [size for size, _ in itertools.groupby(attempt.world_size for attempt in summary.attempts) if size]
+    if len(sizes) > 1:
+        earlier = "..., " * (len(sizes) > _MOST_SIZES)
+        lines.append(f"Ranks over time: {earlier}{', '.join(map(str, sizes[-_MOST_SIZES:]))}.")
     return lines
 
 
@@ -118,4 +124,5 @@ def _attempt_row(number: int, attempt: AttemptRecord) -> Row:
     steps = "none" if first is None else f"{first:,} to {attempt.last_step:,}"
     lost = f"{attempt.steps - attempt.kept:,}"
     end = f"{attempt.status}: {attempt.reason[:98]}" if attempt.reason else attempt.status
-    return str(number), moment(attempt.began), attempt.host, allocated, steps, lost, attempt.resume_check or "", end
+    place = attempt.host, str(attempt.world_size or "")
+    return str(number), moment(attempt.began), *place, allocated, steps, lost, attempt.resume_check or "", end

@@ -13,6 +13,7 @@ import click
 
 from composer_ft.cli import launcher, startup
 from composer_ft.cli.messages import plain_messages
+from composer_ft.preemption import launcher_link
 from composer_ft.storage.registry import is_url, why_not_served
 
 _STARTER_NAME = "spirals"
@@ -58,8 +59,31 @@ def init(file: Path) -> None:
 @_file
 @_overrides
 @click.option("--nproc", type=click.IntRange(min=1), default=1, help="The number of ranks to start on this machine.")
+@click.option(
+    "--nnodes",
+    metavar="MIN:MAX",
+    callback=lambda context, option, text: text and _node_counts(text),
+    help="Train on however many machines run this command, within these bounds. One number fixes it.",
+)
+@click.option("--rdzv-endpoint", metavar="HOST:PORT", help="With --nnodes: the machine at which they all meet.")
+@click.option(
+    "--rdzv-conf",
+    metavar="KEY=VALUE,...",
+    default="",
+    callback=lambda context, option, text: _settings(text),
+    help="With --nnodes: settings of torch's c10d rendezvous, as for torchrun.",
+)
+@click.option("--local-addr", metavar="HOST", help="With --nnodes: this machine's address, by default its name.")
 @plain_messages()
-def run(file: Path, overrides: tuple[str, ...], nproc: int) -> None:
+def run(
+    file: Path,
+    overrides: tuple[str, ...],
+    nproc: int,
+    nnodes: tuple[int, int] | None,
+    rdzv_endpoint: str | None,
+    rdzv_conf: dict[str, str],
+    local_addr: str | None,
+) -> None:
     """Train the curriculum in FILE, or resume it where it stopped.
 
     It shows a progress bar for each stage, and the scores after it. KEY=VALUE overrides a value of the file, with
@@ -70,23 +94,49 @@ def run(file: Path, overrides: tuple[str, ...], nproc: int) -> None:
 
     Example: composer-ft run spirals.yaml --nproc 2 stages.0.duration=2ep
     """
-    if nproc > 1 and "RANK" in os.environ:
-        raise click.UsageError("A launcher has started the ranks already, so leave --nproc out.")
+    launches = nproc > 1 or nnodes is not None
+    if launches and "RANK" in os.environ:
+        raise click.UsageError("A launcher has started the ranks already, so leave --nproc and --nnodes out.")
+    if (nnodes is None) != (rdzv_endpoint is None) or (nnodes is None and (rdzv_conf or local_addr)):
+        raise click.UsageError("For several machines, give both --nnodes MIN:MAX and --rdzv-endpoint HOST:PORT.")
     with startup.exit_on_signal():
         from composer_ft.curriculum.config.check import load
 
         source, curriculum = load(file, overrides)
-        if nproc > 1:
-            ranks = launcher.Launcher(nproc)
-        else:
-            launcher.stop_when_orphaned()
+        if nnodes is not None:
+            from composer_ft.cli import elastic
+        elif not launches:
+            launcher_link.stop_when_orphaned()
             from composer_ft.curriculum.run import run as run_curriculum
-    if nproc > 1:
-        sys.exit(ranks.run(["-m", "composer_ft", "run", "--", str(file), *overrides]))
+
+            launcher_link.take_a_place()
+    of_a_rank = ["-m", "composer_ft", "run", "--", str(file), *overrides]
+    if nnodes is not None and rdzv_endpoint is not None:
+        meeting = elastic.Meeting(curriculum.run_name, nnodes, rdzv_endpoint, rdzv_conf, local_addr)
+        try:
+            sys.exit(elastic.launch(nproc, of_a_rank, meeting))
+        except ValueError as error:
+            raise click.UsageError(f"Cannot set up the rendezvous: {error}") from None
+    if launches:
+        sys.exit(launcher.launch(nproc, of_a_rank))
     try:
         run_curriculum(source, curriculum)
     except KeyboardInterrupt:
         sys.exit(launcher.INTERRUPTED)
+
+
+def _node_counts(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)(?::(\d+))?", text.strip())
+    if match is None or not 0 < int(match[1]) <= int(match[2] or match[1]):
+        raise click.BadParameter(f"It takes a number of machines, or the fewest and the most, as in 1:4; not {text!r}.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _settings(text: str) -> dict[str, str]:
+    pairs = [setting.strip().partition("=") for setting in text.split(",") if setting.strip()]
+    if not all(key and value for key, _, value in pairs):
+        raise click.BadParameter(f"It takes settings such as last_call_timeout=30,join_timeout=900; not {text!r}.")
+    return {key.strip(): value.strip() for key, _, value in pairs}
 
 
 @click.command()

@@ -13,6 +13,7 @@ from composer_ft.torch_utils.distributed import TorchCoordinator
 
 DIST_TIMEOUT: float = inspect.signature(ComposerTrainer).parameters["dist_timeout"].default
 _SECONDS_TO_END_A_HANG = 60
+_ON_AN_NCCL_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 def default_timeout(hang_timeout: float | None) -> float:
@@ -26,6 +27,9 @@ def join(device: Any, timeout: float, is_invariant: bool = False) -> TorchCoordi
     """Connect the ranks. Composer's constructor would, but they have to agree on a checkpoint before it runs."""
     if is_invariant:
         _use_the_threads_of_several_ranks()
+        # Under NCCL's default and torchrun's, an error of the network ends the process before a survivor can save.
+        if os.environ.get(_ON_AN_NCCL_ERROR, "1") in ("1", "3"):
+            os.environ[_ON_AN_NCCL_ERROR] = "2"
     if "GROUP_RANK" in os.environ:  # torchrun's name for what Composer requires.
         os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
     if dist.get_world_size() == 1:

@@ -1,8 +1,9 @@
 """Train a curriculum: one ``fit()`` for each stage."""
 
+import contextlib
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from composer.core import Algorithm, Callback, Evaluator, Event, State
@@ -24,13 +25,17 @@ from composer_ft.curriculum.lengths import Amount
 from composer_ft.curriculum.plan import Plan, PlannedStage
 from composer_ft.curriculum.progress import StageProgress
 from composer_ft.data.identity import length_of
-from composer_ft.errors import SetupChangedError
+from composer_ft.errors import Preempted, SetupChangedError
 from composer_ft.ledger.config_diff import BITWISE, Config
 from composer_ft.ledger.records import FitRecord
 from composer_ft.ledger.resume_plan import Rules
+from composer_ft.preemption import launcher_link
 from composer_ft.preemption.deadline import parse_limit
+from composer_ft.preemption.hang_exit import exit_at_once
 from composer_ft.schedulers import over_fit, over_run
+from composer_ft.torch_utils.distributed import is_a_lost_connection, is_a_timeout
 from composer_ft.trainer import Trainer
+from composer_ft.utils.logging import log_info
 
 # These keys of the file are arguments of the same name.
 _PREEMPTION_KEYS = {"time_limit", "spot_notices", "metadata_url", "notice"}
@@ -43,16 +48,29 @@ _TRAINER_KEYS = {*_TRAINING_KEYS, *_SAVE_KEYS, *_RETENTION_KEYS, *_GUARD_KEYS}
 
 def run(source: Source, curriculum: Curriculum, callbacks: Sequence[Callback] = ()) -> None:
     """Train or resume the curriculum, with ``callbacks`` beside its own, and export it if the file says so."""
-    ranks.join(None, _dist_timeout(curriculum), curriculum.rank_invariant)
-    ledger = edits.saved_ledger(curriculum)
-    plan = dry_run(Plan(source, curriculum, ledger, will_train=True))
-    trainer = _CurriculumTrainer(plan, callbacks)
-    try:
-        trainer.train_stages(ledger.records)
-    finally:
-        trainer.close()
+    with _restarting_without_a_lost_machine():
+        ranks.join(None, _dist_timeout(curriculum), curriculum.rank_invariant)
+        ledger = edits.saved_ledger(curriculum)
+        plan = dry_run(Plan(source, curriculum, ledger, will_train=True))
+        trainer = _CurriculumTrainer(plan, callbacks)
+        try:
+            trainer.train_stages(ledger.records)
+        finally:
+            trainer.close()
     if curriculum.export is not None and dist.get_global_rank() == 0:
         export_finished_run(source, curriculum, curriculum.export)
+
+
+@contextlib.contextmanager
+def _restarting_without_a_lost_machine() -> Iterator[None]:
+    """Outside the steps only a collective's error shows a loss, and exit code 1 would take this machine out too."""
+    try:
+        yield
+    except Exception as error:
+        if not (launcher_link.is_elastic() and (is_a_lost_connection(error) or is_a_timeout(error))):
+            raise
+        log_info("Another rank has gone, with no step to lose.", any_rank=True)
+        exit_at_once(Preempted.EXIT_CODE)
 
 
 def _dist_timeout(curriculum: Curriculum) -> float:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import psutil
 
+from composer_ft.preemption.launcher_link import ELASTIC_SINCE
 from composer_ft.preemption.signals import in_notebook
 from composer_ft.utils.parsing import seconds_in
 
@@ -49,8 +50,8 @@ class Deadline:
 
     @classmethod
     def of_this_job(cls, limit: float | None) -> "Deadline":
-        """``limit`` seconds after the process began, or the end of the SLURM job if that comes first."""
-        start = time.time() if in_notebook() else process_start()
+        """``limit`` seconds after the process or its elastic launcher began, or the SLURM job's end if sooner."""
+        start = time.time() if in_notebook() else float(os.environ.get(ELASTIC_SINCE) or process_start())
         slurm = os.environ.get("SLURM_JOB_END_TIME", "")
         ends = [int(slurm)] if slurm.isdigit() and int(slurm) else []
         return cls(start, min([*ends, start + (limit or math.inf)]))

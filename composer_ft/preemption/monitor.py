@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable, Collection, Iterator
 
 from composer_ft.errors import ResumeError
+from composer_ft.preemption import launcher_link
 from composer_ft.preemption.deadline import Deadline
 from composer_ft.preemption.signals import NOTHING_LOST, SignalHandler, handled_signals
 from composer_ft.preemption.spot import SpotWatch
@@ -14,6 +15,8 @@ from composer_ft.preemption.stop_time import USUAL_NOTICE, StopTime
 from composer_ft.storage.backend import Backend
 from composer_ft.utils.coordinator import Coordinator
 
+_STOP_FILE = "the stop file"
+_TIME_LIMIT = "the time limit"
 Shield = Callable[[Callable[[], Collection[signal.Signals]]], contextlib.AbstractContextManager[None]]
 """Keeps the signals that a function names from the data loaders' workers, within a block."""
 
@@ -162,6 +165,7 @@ class PreemptionMonitor:
         assert self.stop_reason is not None
         if self._stop_file is not None:
             self._stop_file.delete_if_seen()
+        self._leave_if_it_lasts(self.stop_reason)
         self._coordinator.barrier()  # A launcher ends all ranks as soon as the first has exited.
         return self._handler.stop(self.stop_reason, outcome, is_agreed=True)
 
@@ -172,11 +176,17 @@ class PreemptionMonitor:
         request = self._request(self._deadline.has_passed(), may_wait=False)
         if request is not None and self._stop_file is not None:
             self._stop_file.delete_if_seen()
+        self._leave_if_it_lasts(request)
         return request
 
     def ignore_signals(self) -> None:
         """Keep further signals from changing the exit code of a process that is on its way out."""
         self._handler.mark_stopped()
+
+    def _leave_if_it_lasts(self, reason: str | None) -> None:
+        """An elastic launcher starts its ranks again, unless this machine's time is up or a person wants a stop."""
+        if reason in (_STOP_FILE, _TIME_LIMIT) or (self._spot is not None and self._spot.stop_reason):
+            launcher_link.ask_to_leave()
 
     def _request(self, is_out_of_time: bool, may_wait: bool) -> str | None:
         has_stop_file = self._stop_file is not None and self._stop_file.is_there(may_wait)
@@ -185,5 +195,5 @@ class PreemptionMonitor:
         if self._spot is not None and self._spot.stop_reason:
             return self._spot.stop_reason
         if has_stop_file:
-            return "the stop file"
-        return "the time limit" if is_out_of_time else None
+            return _STOP_FILE
+        return _TIME_LIMIT if is_out_of_time else None

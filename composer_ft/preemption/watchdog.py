@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from composer_ft.attempts.record import HEARTBEAT_SECONDS
 from composer_ft.attempts.recorder import AttemptRecorder
 from composer_ft.attempts.text import duration
+from composer_ft.preemption import launcher_link
 from composer_ft.preemption.backstop import Backstop
 from composer_ft.preemption.hang_exit import HangExit, Position
 from composer_ft.preemption.signals import in_notebook
@@ -168,6 +169,7 @@ class Watchdog:
                     backstop.arm(limits.hang + _BACKSTOP_MARGIN)
                 if is_over.wait(min(_POLL_SECONDS, self._timeout / 10)):
                     return
+                launcher_link.show_life()
                 if self._exiting.locked():
                     continue
                 reason = self._exit.reason_of_another_rank() or self._look(loop, save)

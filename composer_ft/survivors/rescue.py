@@ -16,6 +16,7 @@ from composer_ft.checkpoint.fit_state import FitState
 from composer_ft.checkpoint.manager import CheckpointManager
 from composer_ft.checkpoint.safe_point import CannotRollBack, Rollback
 from composer_ft.errors import Preempted
+from composer_ft.preemption import launcher_link
 from composer_ft.preemption.hang_exit import exit_at_once
 from composer_ft.preemption.watchdog import Watchdog
 from composer_ft.storage.background import SaveFuture
@@ -23,7 +24,6 @@ from composer_ft.survivors.election import save_in_turn
 from composer_ft.survivors.keeper import Keeper
 from composer_ft.survivors.ring import News, Ring
 from composer_ft.torch_utils.distributed import SideStream, TorchCoordinator, is_a_lost_connection
-from composer_ft.utils import liveness
 from composer_ft.utils.coordinator import Result, on_a_thread
 from composer_ft.utils.logging import first_few, log_info
 
@@ -225,7 +225,7 @@ class Survivors:
 
     def _keep_alive(self) -> None:
         self._watchdog.postpone()
-        liveness.tell_the_launcher()
+        launcher_link.show_life()
 
     def _outcome(self, batch: int | None) -> str:
         if batch is not None:

@@ -20,6 +20,7 @@ _WAIT_FOR_FAILURES = datetime.timedelta(seconds=10)
 _BYTES_IN_A_BROADCAST = 16 << 20
 _WAIT_FOR_A_SAVE = datetime.timedelta(minutes=30)
 _CLOSED_IN_GLOO = re.compile("gloo.*(closed by peer|reset by peer|Broken pipe|Connection refused|Socket closed)", re.I)
+_TIMED_OUT_IN_GLOO = re.compile("gloo.*Timed out waiting")
 _CLOSED_IN_NCCL = re.compile("ncclRemoteError|remote process exited|was aborted")
 
 
@@ -64,6 +65,11 @@ def is_a_lost_connection(error: BaseException | None) -> bool:
     is_nccls = isinstance(error, dist.DistBackendError) and _CLOSED_IN_NCCL.search(str(error)) is not None
     is_the_stores = isinstance(error, dist.DistNetworkError)
     return is_gloos or is_nccls or is_the_stores or is_a_lost_connection(error.__cause__ or error.__context__)
+
+
+def is_a_timeout(error: BaseException) -> bool:
+    """Whether ``error`` says that another rank has not come to a collective, or to the start of the job."""
+    return isinstance(error, dist.DistStoreError) or _TIMED_OUT_IN_GLOO.search(str(error)) is not None
 
 
 class SideStream:

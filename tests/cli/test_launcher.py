@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from composer_ft.cli.launcher import Launcher, exit_code
+from composer_ft.cli.launcher import exit_code, launch
 from tests import parts
 from tests.cli.test_run import DIGITS, last_state, run
 from tests.ranks import on_ranks
@@ -54,7 +54,7 @@ with pytest.raises(OSError, match="in use"):
     socket.socket().bind(address)
 socket.create_server(address)
 """
-    assert on_ranks(1, lambda: Launcher(1).run(["-c", rank])) == [0]
+    assert on_ranks(1, lambda: launch(1, ["-c", rank])) == [0]
 
 
 @pytest.mark.parametrize("nproc", ["1", "2"])
@@ -86,7 +86,10 @@ def test_ranks_whose_launcher_is_killed_stop(folder):
 
 @pytest.mark.parametrize(
     ("failures", "received", "code"),
-    [([], [15], 0), ([75], [], 75), ([75, 1], [], 1), ([1, -9], [], 137), ([1], [15], 75), ([130, 75], [2, 2], 130)],
+    [
+        *[([], [15], 0), ([75], [], 75), ([75, 1], [], 1), ([1, -9], [], 137), ([1], [15], 75)],
+        *[([130, 75], [2, 2], 130), ([-9, 75], [], 75), ([-9], [], 137), ([-11, 75], [], 139)],
+    ],
 )
 def test_a_crash_is_never_passed_off_as_a_stop(failures, received, code):
     assert exit_code(failures, received) == code

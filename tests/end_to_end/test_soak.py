@@ -1,6 +1,7 @@
 import pytest
 
 from tests.chaos import FAULTS, chaos
+from tests.elastic_soak import elastic_soak
 from tests.soak import soak
 
 
@@ -22,3 +23,8 @@ def test_a_short_chaos(tmp_path, request, faults, ranks, is_in_a_bucket):
     bucket = request.getfixturevalue("bucket") if is_in_a_bucket else None
     counts = chaos(tmp_path, faults, ranks, url=bucket and bucket.url, proxy=bucket and bucket.proxy)
     assert all(counts[kind] for kind in (*FAULTS, "skip", "rewind"))
+
+
+@pytest.mark.slow
+def test_a_short_elastic_soak(tmp_path):
+    assert elastic_soak(tmp_path, 12, ranks=3)["one killed"]

@@ -15,6 +15,7 @@ from tests.curriculum import files
 
 RECIPES = Path(__file__).parents[2] / "yamls" / "deploy"
 JOB = (RECIPES / "kubernetes-job.yaml").read_text()
+ELASTIC = (RECIPES / "kubernetes-elastic.yaml").read_text()
 SBATCH = (RECIPES / "slurm.sbatch").read_text()
 SKYPILOT = (RECIPES / "skypilot.yaml").read_text()
 
@@ -78,7 +79,8 @@ def submit(tmp_path):
 
 @pytest.mark.parametrize("version", ["1.31", "1.34"])
 def test_the_job_fits_the_kubernetes_schema(version):
-    assert kubernetes_validate.validate(load(JOB), version, strict=True) == version
+    for document in (load(JOB), *YAML(typ="safe").load_all(ELASTIC)):
+        assert kubernetes_validate.validate(document, version, strict=True) == version
 
 
 @pytest.mark.parametrize(("old", "new"), [("onExitCodes", "onExitCode"), ("[75]", '["75"]'), ('"4"', "4")])
@@ -161,7 +163,7 @@ def test_the_fakes_find_mistakes(submit, old, new, code, signals, state):
     assert submit(changed(SBATCH, old, new), code, signals, state) != right
 
 
-@pytest.mark.parametrize("recipe", [JOB, SBATCH, SKYPILOT], ids=range(3))
+@pytest.mark.parametrize("recipe", [JOB, ELASTIC, SBATCH, SKYPILOT], ids=range(4))
 def test_each_recipe_ends_hangs_and_futile_restarts(tmp_path, recipe):
     overrides = re.findall(r"\b(?:hang_timeout|max_attempts_without_progress)=\w+", recipe)
     _, curriculum = check.load(files.write(tmp_path, files.stage("a", "1ba")), overrides)
