@@ -18,6 +18,7 @@ nav:
       - guides/preemption.md
       - guides/unattended.md
       - guides/ranks.md
+      - guides/elastic.md
       - guides/loggers.md
       - guides/notebooks.md
       - guides/curricula.md

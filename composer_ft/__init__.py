@@ -15,6 +15,7 @@ from composer_ft.errors import (
     SetupChangedError,
     StaleWeightsError,
 )
+from composer_ft.utils.importing import without_collections as _without_collections
 
 if TYPE_CHECKING:
     from composer_ft import algorithms, callbacks, data, schedulers, testing
@@ -42,8 +43,8 @@ _MODULE_OF_CLASS = {"Trainer": "trainer", "FitTracker": "callbacks"}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _MODULE_OF_CLASS:
-        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF_CLASS[name]}"), name)
-    if name in __all__:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with _without_collections():
+        module = importlib.import_module(f"{__name__}.{_MODULE_OF_CLASS.get(name, name)}")
+    return getattr(module, name) if name in _MODULE_OF_CLASS else module

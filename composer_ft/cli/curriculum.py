@@ -15,6 +15,7 @@ from composer_ft.cli import launcher, startup
 from composer_ft.cli.messages import plain_messages
 from composer_ft.preemption import launcher_link
 from composer_ft.storage.registry import is_url, why_not_served
+from composer_ft.utils.importing import without_collections
 
 _STARTER_NAME = "spirals"
 _file = click.argument("file", type=click.Path(path_type=Path))
@@ -99,7 +100,7 @@ def run(
         raise click.UsageError("A launcher has started the ranks already, so leave --nproc and --nnodes out.")
     if (nnodes is None) != (rdzv_endpoint is None) or (nnodes is None and (rdzv_conf or local_addr)):
         raise click.UsageError("For several machines, give both --nnodes MIN:MAX and --rdzv-endpoint HOST:PORT.")
-    with startup.exit_on_signal():
+    with startup.exit_on_signal(), without_collections(for_good="composer" not in sys.modules):
         from composer_ft.curriculum.config.check import load
 
         source, curriculum = load(file, overrides)

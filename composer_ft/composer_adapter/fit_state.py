@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from composer.core import Precision, State
 from composer.loggers import LoggerDestination
-from composer.utils import collect_env
 from torch.optim import Optimizer
 
 from composer_ft.checkpoint.fit_state import GuardView, Hardware
@@ -29,6 +28,7 @@ from composer_ft.objects.changes import unsaved_structure
 from composer_ft.objects.fields import count_of
 from composer_ft.torch_utils import rng
 from composer_ft.utils.logging import first_few, warn
+from composer_ft.utils.processor import processor_name
 
 _MOST_LEARNING_RATES = 8
 
@@ -167,7 +167,7 @@ class ComposerFitState:
     def hardware(self) -> Hardware:
         state = self._state
         gpu = torch.cuda.get_device_name() if state.device.name == "gpu" else ""
-        name = f"{collect_env.get_cpu_model()} {torch.backends.cpu.get_cpu_capability()} {gpu}"
+        name = f"{processor_name()} {torch.backends.cpu.get_cpu_capability()} {gpu}"
         is_narrow = any(parameter.dtype.itemsize < 4 for parameter in state.model.parameters())
         return Hardware(name, state.device.name == "cpu", state.precision is Precision.FP32 and not is_narrow)
 

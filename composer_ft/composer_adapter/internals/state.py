@@ -10,6 +10,7 @@ from composer.utils import checkpoint as composer_checkpoint
 from composer.utils import collect_env
 
 from composer_ft.utils.patching import replaced
+from composer_ft.utils.processor import processor_name
 
 # Composer scans the package metadata and the processors for these constants at every save, which takes 5 ms.
 _cpu_count = functools.cache(collect_env.get_cpu_count)
@@ -29,6 +30,7 @@ def state_dict_without(state: State, names: Collection[str]) -> dict[str, Any]:
 def metadata_of(state: State) -> dict[str, Any]:
     """The entries of ``state.state_dict()`` that describe the machine and a Hugging Face model."""
     with (
+        replaced(collect_env, "get_cpu_model", processor_name),
         replaced(collect_env, "get_cpu_count", _cpu_count),
         replaced(collect_env, "get_composer_commit_hash", _commit_hash),
     ):
