@@ -6,26 +6,44 @@ state from it. So the replicas never save, except on notice. Two half batches co
 
 import contextlib
 import datetime
+import importlib
 import os
 import signal
 import socket
+import sys
 import time
+import types
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import torch
-import torchft
-from torchft.coordination import LighthouseServer
 
 from parts.forks import TrialFailed, forked
 from parts.trace import GRACE, RANKS, Allocation
 from parts.trainers import batch_of, newest_checkpoint, save_plainly
 from parts.transformer import Size, optimizer_for
 
+# Its telemetry, which is off anyway, imports a class that current versions of OpenTelemetry lack.
+sys.modules["torchft.otel"] = types.SimpleNamespace(setup_logger=lambda name: None)
+torchft = importlib.import_module("torchft")
+LighthouseServer = importlib.import_module("torchft.coordination").LighthouseServer
+
 TIMEOUT = datetime.timedelta(seconds=10)
 MILLISECONDS_TO_NOTICE = 1000
 """A fifth of its default, which suits a trace of minutes."""
+
+
+class Gloo(torchft.ProcessGroupGloo):
+    """Leaves out two options for debugging, which gloo lacks in torch 2.7."""
+
+    def _create_pg(self, store: torch.distributed.Store, rank: int, world_size: int) -> torch.distributed.ProcessGroup:
+        group = torch.distributed.ProcessGroup(store, rank, world_size)
+        kind = torch.distributed.ProcessGroup.BackendType.GLOO
+        backend = torch.distributed.ProcessGroupGloo(store, rank, world_size, TIMEOUT)
+        group._set_default_backend(kind)  # noqa: SLF001
+        group._register_backend(torch.device("cpu"), kind, backend)  # noqa: SLF001
+        return group
 
 
 def lighthouse(port: int) -> None:
@@ -53,7 +71,7 @@ def replica(number: int, size: Size, folder: Path, port: int) -> None:
 
     where = {"store_addr": "127.0.0.1", "store_port": store.port, "hostname": "127.0.0.1"}
     manager = torchft.Manager(
-        torchft.ProcessGroupGloo(TIMEOUT),
+        Gloo(TIMEOUT),
         load,
         state,
         min_replica_size=1,
@@ -68,12 +86,17 @@ def replica(number: int, size: Size, folder: Path, port: int) -> None:
     if (newest := newest_checkpoint(folder)) is not None:
         load(saved := torch.load(newest))
         manager.load_state_dict(saved["manager"])
-    model = torchft.DistributedDataParallel(manager, network)
+    # One flat gradient for the manager to average, as torchft's own DDP fails an assertion when a replica dies.
+    gradients = torch.zeros(sum(parameter.numel() for parameter in network.parameters()))
+    views = gradients.split([parameter.numel() for parameter in network.parameters()])
+    for parameter, view in zip(network.parameters(), views, strict=True):
+        parameter.grad = view.view_as(parameter)
     optimizer = torchft.Optimizer(manager, inner)
     with (folder / "log").open("ab", buffering=0) as log:
         while not signals:
-            optimizer.zero_grad()
-            model(**batch_of(manager.current_step(), number))["loss"].backward()
+            optimizer.zero_grad(set_to_none=False)
+            network(**batch_of(manager.current_step(), number))["loss"].backward()
+            manager.allreduce(gradients).wait()
             optimizer.step()
             log.write(f"{manager.batches_committed()}\n".encode())
     if not number:

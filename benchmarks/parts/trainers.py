@@ -203,6 +203,8 @@ class InOrder(HuggingFaceTrainer):
 
 
 def with_hugging_face(size: Size, folder: Path, interval: int, note: Note) -> None:
+    # On several CPU ranks it resumes onto the device "cpu:0", which torch.load does not know.
+    torch.serialization.register_package(0, lambda storage: None, lambda storage, place: storage)
     steps = HuggingFaceSteps(note)
     network = size.network()
     arguments = transformers.TrainingArguments(

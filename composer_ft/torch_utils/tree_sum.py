@@ -6,6 +6,7 @@ subtrees within its own run. Then each rank finishes the tree for one slice of t
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import distributed as dist
@@ -68,7 +69,7 @@ class TreeSum:
         rest = TreeSum(self._total)
         for indices, values in sorted(slices, key=lambda item: item[0].start):
             rest.add(indices, [values])
-        dist.all_gather_into_tensor(flat, rest.result()[0])
+        _gather_into(flat, rest.result()[0], ranks)
         return flat
 
 
@@ -103,6 +104,17 @@ class _Bucket:
                 sources.append(gradient)
             gradients[place] = None
         copy_to_all(targets, sources)
+
+
+def _gather_into(flat: torch.Tensor, own: Any, ranks: int) -> None:
+    if not flat.is_cpu:
+        dist.all_gather_into_tensor(flat, own)
+        return
+    # gloo's own gather copies all values twice more, and takes half as long again.
+    slices = flat.chunk(ranks)
+    slices[dist.get_rank()].copy_(own)
+    for work in [dist.broadcast(values, rank, async_op=True) for rank, values in enumerate(slices)]:
+        work.wait()
 
 
 def _buckets(parameters: Sequence[torch.Tensor], places: list[int], ranks: int) -> Iterator[_Bucket]:

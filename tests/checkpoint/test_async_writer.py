@@ -181,7 +181,7 @@ def test_a_slow_save_outlasts_the_ranks_timeout_but_not_a_dead_rank(folder, monk
     write = Commit._write  # noqa: SLF001
     monkeypatch.setattr(Commit, "_write", slow)
     codes = exit_codes(2, lambda: train(folder, Impatient(), sharded=True, save_interval="100ba"))
-    assert codes == ([1, -signal.SIGKILL] if dies else [0, 0])
+    assert codes == ([75, -signal.SIGKILL] if dies else [0, 0])
 
 
 def test_a_change_through_a_kept_reference_is_seen_and_the_save_is_taken_again(tmp_path, monkeypatch):

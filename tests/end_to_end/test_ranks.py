@@ -80,7 +80,7 @@ def test_a_head_that_is_swapped_between_fits_is_the_same_on_all_ranks(folder):
     parts.assert_same(*on_ranks(2, script))
 
 
-def test_agreeing_adds_one_collective_a_step(tmp_path):
+def test_a_step_has_one_collective_fewer_than_composers(tmp_path):
     def collectives(kind, steps):
         folder = tmp_path / str(steps) if kind == "ours" else None
         trainer = parts.trainer(folder, kind=kind, **({"save_interval": "1000ba"} if folder else {}))
@@ -93,7 +93,7 @@ def test_agreeing_adds_one_collective_a_step(tmp_path):
         ours, composers = (collectives(kind, 13) - collectives(kind, 3) for kind in ("ours", "plain"))
         return ours - composers
 
-    assert on_ranks(2, script) == [10, 10]
+    assert on_ranks(2, script) == [-10, -10]
 
 
 def plain_model():

@@ -10,6 +10,7 @@ import composer
 import torch
 from composer.core import DataSpec, Evaluator
 from composer.trainer import trainer as composer_trainer
+from composer.utils import dist
 from torchmetrics import Metric
 
 from composer_ft.utils import patching
@@ -34,21 +35,14 @@ def around_passes(trainer: composer.Trainer, block: Callable[[], _Patch]) -> _Pa
     return _wrapped(trainer, "_train_batch", train_batch)
 
 
-def around_microbatch(trainer: composer.Trainer, run: Callable[[Callable[[float], Losses]], Losses]) -> _Patch:
-    """Call ``run(train)`` for each microbatch. ``train`` takes the size of the batch that weighs the loss."""
+def around_microbatch(trainer: composer.Trainer, run: Callable[[Callable[[], Losses]], Losses]) -> _Patch:
+    """Call ``run(train)`` for each microbatch. ``train`` weighs its loss by its share of the global batch."""
 
-    def train_microbatch(own: Any, use_grad_scaling: bool, batch_size: float, is_final: bool) -> Losses:
-        return run(lambda size: own(use_grad_scaling, size, False))
+    def train_microbatch(own: Any, use_grad_scaling: bool, mean_of_the_ranks: float, is_final: bool) -> Losses:
+        whole = round(mean_of_the_ranks * dist.get_world_size(), 3)  # A third, times three, need not be whole.
+        return run(lambda: own(use_grad_scaling, whole, False))
 
     return _wrapped(trainer, "_train_microbatch", train_microbatch)
-
-
-def weight_of(trainer: composer.Trainer, batch: Any) -> float:
-    """What a microbatch counts for in the step's loss: its samples, or its tokens."""
-    spec: Any = trainer._train_data_spec
-    if trainer.accumulate_train_batch_on_tokens:
-        return spec.get_num_tokens_in_batch(batch, token_type="loss_generating")
-    return spec.get_num_samples_in_batch(batch)
 
 
 @contextlib.contextmanager

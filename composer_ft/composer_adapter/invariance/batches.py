@@ -37,7 +37,8 @@ class Dealer:
         """The number of leaves that the step's sums have, over all ranks."""
         self.leaves: list[int | None] = []
         """For each microbatch of this rank, its leaf. None marks one that counts for nothing."""
-        self.microbatches: list[Any] = []
+        self._counted: list[Any] = []
+        self._idle: list[Any] = []
         self._spec = spec
         self._split = spec.split_batch
         self._rank = coordinator.rank
@@ -74,11 +75,7 @@ class Dealer:
 
     def counts_of_the_dealt(self) -> tuple[float, int]:
         """The samples and tokens in this rank's microbatches."""
-        return counts_of(self._spec, self.counted())
-
-    def counted(self) -> list[Any]:
-        """Those of this rank's microbatches that count."""
-        return [part for leaf, part in zip(self.leaves, self.microbatches, strict=True) if leaf is not None]
+        return counts_of(self._spec, self._counted)
 
     @contextlib.contextmanager
     def dealing(self, size: int | None, before_microbatch: Callable[[], None]) -> Iterator[None]:
@@ -89,7 +86,17 @@ class Dealer:
             before_microbatch()
             return transform(microbatch)
 
+        def without_the_idle(name: str) -> contextlib.AbstractContextManager[None]:
+            count = getattr(self._spec, name)
+
+            def counted(batch: Any, **options: Any) -> Any:
+                return 0 if any(batch is idle for idle in self._idle) else count(batch, **options)
+
+            return patching.replaced(self._spec, name, counted)
+
         with (
+            without_the_idle("get_num_samples_in_batch"),
+            without_the_idle("get_num_tokens_in_batch"),
             patching.replaced(self._spec, "split_batch", lambda batch, usual: self._deal(batch, size or usual)),
             patching.replaced(self._spec, "microbatch_transforms", transformed),
         ):
@@ -109,9 +116,9 @@ class Dealer:
     def _deal(self, batch: Any, size: int) -> list[Any]:
         read = self._read
         if read is None or self.cut is None:
-            self.microbatches = list(self._split(batch, size))
-            self.leaves = [self._rank] * len(self.microbatches)
-            return self.microbatches
+            self._counted = list(self._split(batch, size))
+            self.leaves = [self._rank] * len(self._counted)
+            return self._counted
         is_as_read = size == self.cut.size and not has_batch_transforms(self._spec) and _marks(batch) == self._as_read
         parts = read.parts if is_as_read else list(self._split(batch, size))
         if not is_as_read and not self.cut.reads_all:
@@ -121,9 +128,10 @@ class Dealer:
         own = self._own(parts, self.total)
         # All ranks make equally many passes, or a hook or a layer that uses a collective would wait for ever.
         idle = max(len(run_of(0, self._ranks, self.total)) - len(own), 0)
-        self.microbatches = [*own, *(copy.deepcopy(parts[-1]) for _ in range(idle))]
+        self._counted = own
+        self._idle = [copy.deepcopy(parts[-1]) for _ in range(idle)]
         self.leaves = [*(run[min(place, len(run) - 1)] for place in range(len(own))), *[None] * idle]
-        return self.microbatches
+        return [*own, *self._idle]
 
 
 def counts_of(spec: DataSpec, batches: list[Any]) -> tuple[float, int]:

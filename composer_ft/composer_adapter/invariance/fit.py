@@ -87,11 +87,10 @@ class Invariance:
         self._microbatches = 0
         self._training = self._dealer_for(train_data_spec(trainer), causes.batch_editors(state))
         run = functools.partial(self._run_microbatch, Exchange(self._coordinator))
-        begin = functools.partial(self._begin_microbatch, trainer, Exchange(self._coordinator))
         self._seed("fit")
         try:
             with (
-                steps.around_passes(trainer, lambda: self.dealer.dealing(None, begin)),
+                steps.around_passes(trainer, lambda: self.dealer.dealing(None, self._begin_microbatch)),
                 steps.around_microbatch(trainer, run),
                 self.evaluating(trainer),
             ):
@@ -120,15 +119,11 @@ class Invariance:
                 log_info(f"Each rank reads the whole global batch, so that {note} can work on the same one everywhere.")
         return Dealer(spec, cut, self._coordinator, lambda: self._name(causes.CHANGED_BATCH))
 
-    def _begin_microbatch(self, trainer: composer.Trainer, exchange: Exchange) -> None:
-        dealer = self.dealer
-        if self._passes is None:
-            weight = sum(steps.weight_of(trainer, microbatch) for microbatch in dealer.counted())
-            self._passes = Passes(self._state, dealer, sum(exchange(weight)), self._coordinator)
-        done = self._passes.done
-        self._seed("microbatch", self._rounds, *_place_of(dealer.leaves, done))
+    def _begin_microbatch(self) -> None:
+        self._passes = self._passes or Passes(self._state, self.dealer, self._coordinator)
+        self._seed("microbatch", self._rounds, *_place_of(self.dealer.leaves, self._passes.done))
 
-    def _run_microbatch(self, exchange: Exchange, train: Callable[[float], Losses]) -> Losses:
+    def _run_microbatch(self, exchange: Exchange, train: Callable[[], Losses]) -> Losses:
         passes = self._passes
         assert passes is not None
         self._microbatches += 1

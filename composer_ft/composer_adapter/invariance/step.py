@@ -46,18 +46,16 @@ class Passes:
     Args:
         state: The trainer's.
         dealer: It has dealt the step's microbatches.
-        weight: The samples or tokens of the global batch.
         coordinator: The ranks.
     """
 
-    def __init__(self, state: State, dealer: Dealer, weight: float, coordinator: TorchCoordinator) -> None:
+    def __init__(self, state: State, dealer: Dealer, coordinator: TorchCoordinator) -> None:
         self.done = 0
         """The number of this rank's microbatches that have run."""
         self.losses: list[float] = []
         """Each microbatch's, over all ranks, once they have finished."""
         self._state = state
         self._dealer = dealer
-        self._weight = weight
         self._coordinator = coordinator
         self._parameters = [p for p in named_parameters(state.model, state.optimizers).values() if p.requires_grad]
         self._sparse: dict[int, int] = {}
@@ -76,11 +74,11 @@ class Passes:
     def is_complete(self) -> bool:
         return self.done == len(self._dealer.leaves)
 
-    def run(self, train: Callable[[float], Losses]) -> None:
+    def run(self, train: Callable[[], Losses]) -> None:
         """Run the next microbatch by ``train``, and take what it has left in the model."""
         leaves = self._dealer.leaves
         leaf = leaves[self.done]
-        losses = train(self._weight)
+        losses = train()
         self.done += 1
         metrics = self._metrics.take()
         self._buffers.after_microbatch(self.is_complete)
