@@ -57,7 +57,7 @@ def run_trace(trace: list[Allocation], jobs: list[Job], with_torchft: bool) -> d
         held = sum(attempt.held for attempt in own)
         result = results[job.trainer] = Result(kept * steps[PLAIN] / held, kept, sum(len(one.steps) for one in own))
         first = median(min(attempt.steps.values()) for attempt in own[1:])
-        print(f"  {job.trainer:14} {'auto' if job.trainer == OURS else job.interval:>8} {result.goodput:8.1%}", end="")
+        print(f"  {job.trainer:14} {'none' if job.trainer == OURS else job.interval:>8} {result.goodput:8.1%}", end="")
         print(f" {kept:5} {result.done - kept:7} {held:9.1f} {steps[job.trainer] * 1000:10.1f} {first:15.2f}", end="")
         print(f" {job.repairs:8}")
     if with_torchft:
@@ -88,7 +88,7 @@ def conclude(repeats: list[dict[str, Result]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=80, help="the length of a trace")
+    parser.add_argument("--seconds", type=float, default=72, help="the length of a trace")
     parser.add_argument("--allocations", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--width", type=int, default=384, help="of the transformer")

@@ -1,7 +1,7 @@
 """One script for each trainer, set up to survive faults as well as its own features allow.
 
 All save on SIGTERM, keep two checkpoints, and sync each to the disk before they count on it, as composer_ft does.
-composer_ft: ``rank_invariant``, and ``save_interval="auto"``.
+composer_ft: ``rank_invariant``. No fault of the trace costs it a step, so its best interval is never to save.
 Plain DDP: a loop of torch's alone, with ``torch.save`` on rank 0 and a rename.
 Lightning: ``ModelCheckpoint(save_on_exception=True)``, which saves after SIGTERM, and a restart from the newest file.
 Hugging Face: ``resume_from_checkpoint``. This version ignores SIGTERM, so a callback makes it save and stop. Gradient
@@ -96,7 +96,7 @@ def with_ours(size: Size, folder: Path, interval: int, note: Note) -> None:
         seed=0,
         progress_bar=False,
         save_folder=folder,
-        save_interval="auto",
+        save_interval=f"{ENDLESS}ba",
         save_num_checkpoints_to_keep=2,
         autoresume=True,
     )

@@ -273,6 +273,12 @@ class AsyncWriter:
             self._write(commit, Coordinator(), lambda: files, None, order, is_intact)
         return self._result
 
+    def remove_barrier(self) -> None:
+        """Finish the copy of the optimizer's state, and leave the optimizer as it was before the save."""
+        if self._barrier is not None:
+            self._barrier.remove()
+            self._barrier = None
+
     def free_memory(self) -> None:
         """Release the host buffers."""
         self.join()
@@ -341,9 +347,7 @@ class AsyncWriter:
 
     def _begin_to_wait(self, future: SaveFuture) -> None:
         future.retries.training_waits(unsaved_seconds=time.monotonic() - self._committed_at)
-        if self._barrier is not None:
-            self._barrier.remove()
-            self._barrier = None
+        self.remove_barrier()
 
     def _stage(self, fit: FitState, snapshot: Snapshot, live: Content, order: SaveOrder) -> Staged | None:
         """Copy the weights now. The optimizer's state follows on the thread, before the next step changes it."""

@@ -125,12 +125,12 @@ class StepKeeper:
         self._is_changing = False
         self.view = ModelView(fit)
         self.was_scheduled = True
-        """Whether all ranks have looked at the model at the last step."""
+        """Whether the last step is one at which the ranks compare all of their state."""
 
     def keep(self, pending: dict[str, Any]) -> FinishedStep:
         step = next(self._steps)
-        self.was_scheduled = step in (1, 2, 3, 16) or not step % 128
-        is_fresh = self.was_scheduled or self._is_changing
+        self.was_scheduled = step in (1, 16) or not step % 128
+        is_fresh = self.was_scheduled or self._is_changing or step <= 3
         if is_fresh:
             view = ModelView(self._fit)
             self._is_changing = view.form != self.view.form

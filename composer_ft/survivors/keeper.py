@@ -15,6 +15,7 @@ from composer_ft.utils.logging import first_few, log_info, warn
 
 _FREE_SECONDS = 0.01
 _MOST_OF_A_STEP = 0.05
+_FIRST_STEPS = 3
 _STEPS_TO_JUDGE_BY = 10
 
 
@@ -81,7 +82,7 @@ class Keeper:
         # An optimizer that talks to the other ranks may share its state out, which shows only in the next digests.
         if self._count > 1 or collectives_so_far() == self._collectives:
             self._kept = [step]
-        if not self._steps.was_scheduled:
+        if not self._steps.was_scheduled and self._count > _FIRST_STEPS:
             self._cost += time.thread_time() - began
         if self._is_too_dear():
             self._own_obstacle = f"reading its state would cost {1000 * self._cost / self._count:.0f} ms a step"

@@ -123,6 +123,7 @@ class Survivors:
     def end_step(self, pending: Callable[[], dict[str, Any] | None]) -> None:
         """Keep the step that has finished, unless ``pending`` gives None, as no restart could resume from it."""
         if self._keeper is not None:
+            self._manager.writer.remove_barrier()  # Or its hook would pass for a part of this rank's optimizer.
             if (work := pending()) is not None:
                 self._keeper.keep(work)
             self._stream.note_work_so_far()

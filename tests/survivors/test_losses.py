@@ -171,6 +171,13 @@ def test_a_second_death_within_the_save_loses_nothing_older(folder, ranks, saved
     parts.assert_same(on_ranks(1, lambda: language.train(folder, parts.At(0, None), Fault()))[0], uninterrupted(6))
 
 
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_loss_beside_saves_in_the_background(folder, victim):
+    lose(2, lambda: language.train(folder, Fault(victim, "batch_end", 19), steps=20, save_interval="1ba"), [victim])
+    assert newest(folder) == 19
+    parts.assert_same(on_ranks(1, lambda: language.train(folder, Fault(), steps=20))[0], uninterrupted(20))
+
+
 def test_survivors_that_cannot_reach_each_other_commit_once(folder):
     lose(4, lambda: language.train(folder, Fault(0, "after_loss", 2), Fault(2, "after_loss", 2), **NEVER), [0, 2])
     assert parts.saved_steps(folder) == [2]

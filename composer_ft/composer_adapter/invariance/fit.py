@@ -72,9 +72,10 @@ class Invariance:
         tensors += state.model.buffers() if with_buffers else ()
         for tensor in tensors:
             if id(tensor) not in self._shared and not fields.has_no_values(tensor):
-                values = tensor.detach().clone(memory_format=torch.contiguous_format)
+                values = tensor.detach().contiguous()
                 self._coordinator.broadcast_bytes(values.view(-1).view(torch.uint8))
-                fields.fill_tensor(tensor, values)
+                if not tensor.is_contiguous():
+                    fields.fill_tensor(tensor, values)
         self._shared = ({} if with_buffers else self._shared) | {id(tensor): tensor for tensor in tensors}
 
     @contextlib.contextmanager
