@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,11 +64,17 @@ class _Machine:
 
     def __init__(self, nproc: int, arguments: Sequence[str]) -> None:
         self.nproc = nproc
-        self.received: Sequence[int] = ()
+        self._received: Sequence[int] = ()
         self._arguments = arguments
         self._environment = {launcher_link.ELASTIC_SINCE: str(process_start())}
         self._ranks: launcher.Ranks | None = None
         self._is_placed = False
+
+    @contextlib.contextmanager
+    def taking_signals(self) -> Iterator[None]:
+        """Within the block, a signal stops the ranks and takes this machine out of the job."""
+        with contextlib.closing(self), launcher.passing_signals_to(self._send) as self._received:
+            yield
 
     def prepare(self) -> None:
         """Start the next attempt's processes, so that they import while the machines meet."""
@@ -84,7 +90,7 @@ class _Machine:
         self._ranks.place(environments)
         return [process.pid for process in self._ranks.processes]
 
-    def send(self, number: int) -> None:
+    def _send(self, number: int) -> None:
         if self._ranks is None or not self._is_placed:
             raise _Leave(Preempted.EXIT_CODE)
         self._ranks.send(number)
@@ -94,10 +100,10 @@ class _Machine:
         assert self._ranks is not None
         if (failures := self._ranks.poll()) is None:
             return WorkerState.HEALTHY
-        code = launcher.exit_code(failures, self.received)
+        code = launcher.exit_code(failures, self._received)
         # NCCL aborts a process whose peer has gone, so no death by a signal is held against this machine.
         may_restart = all(failure < 0 or failure == Preempted.EXIT_CODE for failure in failures)
-        if code and (self.received or self._ranks.ask_to_leave or not may_restart):
+        if code and (self._received or self._ranks.ask_to_leave or not may_restart):
             raise _Leave(code)
         return WorkerState.FAILED if code else WorkerState.SUCCEEDED
 
@@ -107,7 +113,7 @@ class _Machine:
             if ends_it:
                 self._ranks.end()
             self._ranks.wait()
-            if self.state() is WorkerState.SUCCEEDED and not ends_it:
+            if self.state() is WorkerState.SUCCEEDED and (self._received or not ends_it):
                 raise _Leave(0)
             self.close()
         self.prepare()
@@ -157,7 +163,7 @@ def launch(nproc: int, arguments: Sequence[str], meeting: Meeting) -> int:
     logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
     machine = _Machine(nproc, arguments)
     try:
-        with contextlib.closing(machine), launcher.passing_signals_to(machine.send) as machine.received:
+        with machine.taking_signals():
             return _take_part(machine, meeting.parameters())
     except _Leave as leave:
         return leave.code

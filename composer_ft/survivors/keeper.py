@@ -1,6 +1,8 @@
 """Hold, at every moment, the step that this rank could save for all."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from composer_ft.checkpoint.fit_state import FitState, GuardView
@@ -27,9 +29,7 @@ class Keeper:
         """As of the step that is kept."""
         self._fit = fit
         self._rank = coordinator.rank
-        self._steps = StepKeeper(fit)
         self._replicas = Replicas(fit, coordinator.rank, coordinator.size)
-        self._replicas.compare_next(fit.capture_loop(), self._steps.view)
         self._kept: list[FinishedStep | Rollback] = []
         """Moments after the same step, oldest first."""
         self._obstacle: str | None = None
@@ -40,15 +40,21 @@ class Keeper:
         self._collectives = 0
         self._began = time.monotonic()
         self._cost = 0.0
+        with self._reading():
+            self._steps = StepKeeper(fit)
+            self._replicas.compare_next(fit.capture_loop(), self._steps.view)
 
     def message(self) -> Message | None:
         """What to send to all ranks before the update."""
         if self._obstacle is not None:
             return None
         began = time.thread_time()
-        message = self._replicas.message(self._own_obstacle)
+        message = None
+        if self._own_obstacle is None:
+            with self._reading():
+                message = self._replicas.message()
         self._cost += time.thread_time() - began
-        return message
+        return message or Message({}, None, self._own_obstacle)
 
     def begin_update(self, messages: list[Any]) -> None:
         """Take all ranks' messages. The step that is kept is about to be overwritten."""
@@ -56,11 +62,11 @@ class Keeper:
         self._collectives = collectives_so_far()
         if self._obstacle is not None:
             return
-        differing = self._replicas.receive(messages)
+        self._obstacle = next(filter(None, (message.obstacle for message in messages)), None)
+        differing = [] if self._obstacle else self._replicas.receive(messages)
         if self._replicas.is_invariant:
             self._name([part for part in differing if part != replicas.OPTIMIZER])
             differing = [part for part in differing if part in (replicas.WEIGHTS, replicas.OPTIMIZER)]
-        self._obstacle = next(filter(None, (message.obstacle for message in messages)), None)
         if differing:
             self._obstacle = f"the ranks differ in {first_few(differing)}"
         if self._obstacle is not None:
@@ -72,11 +78,10 @@ class Keeper:
             return
         began = time.thread_time()
         self._count += 1
-        try:
+        with self._reading():
             step = self._steps.keep(pending)
             self._replicas.compare_next(step.loop, self._steps.view if self._steps.was_scheduled else None)
-        except Exception as error:  # If the fault is the state's, the next save shows it.
-            self._own_obstacle = f"its state cannot be read at every step ({type(error).__name__}: {error})"
+        if self._own_obstacle is not None:
             return
         self.guard = self._fit.guard_view()
         # An optimizer that talks to the other ranks may share its state out, which shows only in the next digests.
@@ -105,6 +110,14 @@ class Keeper:
             except CannotRollBack as problem:
                 refusal = problem
         raise refusal
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """This bookkeeping must not end a run. If the fault is the state's, the next save shows it."""
+        try:
+            yield
+        except Exception as error:
+            self._own_obstacle = f"its state cannot be read at every step ({type(error).__name__}: {error})"
 
     def _is_too_dear(self) -> bool:
         """Who asks for ``rank_invariant`` wants this at any price. Plain DDP must not get slower unasked."""

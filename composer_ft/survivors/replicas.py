@@ -67,13 +67,13 @@ class Replicas:
         parts[ATTRIBUTES] = model.resume["model_objects"], loop.resume["in_eval_mode"]
         self._digests = {name: _digest(per_rank.outline(part)) for name, part in parts.items()}
 
-    def message(self, obstacle: str | None) -> Message:
+    def message(self) -> Message:
         own = None
-        if not self.is_invariant and obstacle is None:
+        if not self.is_invariant:
             own = pack({**self._fit.capture_own(), "buffers": self._buffers})
             if len(own) > 2 * MOST_BYTES_TO_COPY:
                 return Message({}, None, "each rank's position in the data is too large to send at every step")
-        return Message(self._digests, own, obstacle)
+        return Message(self._digests, own, None)
 
     def receive(self, messages: list[Message]) -> list[str]:
         """Take all ranks' messages, and return the parts in which they differ."""

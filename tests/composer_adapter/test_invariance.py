@@ -239,6 +239,7 @@ def test_microbatches_and_steps_draw_other_numbers():
 
     fit(None, None, Draws(), duration="2ba")
     assert len(set(drawn)) == 14
+    assert drawn[8] == 0.07486468553543091  # A begun run has to go on with the numbers that it would have drawn.
 
 
 class EditsLate(Callback):

@@ -175,7 +175,7 @@ def test_killed_in_each_stage_and_at_each_edge(tmp_path):
     assert test.check(*[Kill("batch_end", 2)] * 8, Kill("exit")).steps == 9
 
 
-@pytest.mark.parametrize("parallelism", [None, {"fsdp2": {}}])
+@pytest.mark.parametrize("parallelism", [pytest.param(None, marks=pytest.mark.slow), {"fsdp2": {}}])
 def test_on_two_ranks(tmp_path, parallelism):
     file = a_bit_of_everything(tmp_path, parallelism_config=parallelism, precision="fp32")
     test = KillTest(as_script(file, "stages.0.algorithms=[]"), tmp_path, ranks=2, timeout=60)

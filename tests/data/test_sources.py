@@ -47,12 +47,18 @@ def script_for(name, workers, files, tier):
     return script
 
 
+LIKE_ANOTHER_WITH_WORKERS = {
+    *("LitData, combined", "torchdata, weighted", "torchdata, datasets stream", "DataLoader, lazy sampler"),
+    *("datasets, map", "datasets, filtered stream", "stream with a shuffle buffer", "DataLoader, sampler with memory"),
+}
 # The first launch saves the epoch's last batch. The second only ends the epoch, and saves again.
 AROUND_AN_EPOCHS_END = Kill("epoch_end"), Kill("epoch_start")
 
 
 @each_source
-def test_killed_within_an_epoch_and_on_either_side_of_its_end(tmp_path, files, name, workers, tier):
+def test_killed_within_an_epoch_and_on_either_side_of_its_end(tmp_path, files, name, workers, tier, full_sweep):
+    if workers and name in LIKE_ANOTHER_WITH_WORKERS and not full_sweep:
+        pytest.skip("takes long; set FULL_SWEEP=1")
     kills = [Kill("batch_start", 3), *AROUND_AN_EPOCHS_END]
     kills += [] if workers else [Kill("batch_start", 8)]  # In a later fit. Workers make each launch slow.
     KillTest(script_for(name, workers, files, tier), tmp_path).check(*kills)

@@ -70,6 +70,7 @@ def has_passed(folder, step):
     return any(line.startswith(f"{found['saved_step']} ") for line in lines)
 
 
+@pytest.mark.slow
 def test_killed_three_times_it_ends_on_the_same_bits(scratch):
     expected = finish(scratch / "whole")
     saved = 0

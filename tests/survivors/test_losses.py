@@ -171,7 +171,7 @@ def test_a_second_death_within_the_save_loses_nothing_older(folder, ranks, saved
     parts.assert_same(on_ranks(1, lambda: language.train(folder, parts.At(0, None), Fault()))[0], uninterrupted(6))
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_loss_beside_saves_in_the_background(folder, victim):
     lose(2, lambda: language.train(folder, Fault(victim, "batch_end", 19), steps=20, save_interval="1ba"), [victim])
     assert newest(folder) == 19
