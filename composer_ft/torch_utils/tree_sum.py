@@ -15,8 +15,6 @@ from composer_ft.torch_utils.internals.optim import add_to_all, copy_to_all
 
 Gradients = list[torch.Tensor | None]
 _BUCKET_BYTES = 25 << 20
-_ALIGNMENT = 512
-"""That of a new tensor on a GPU. Some kernels add in another order if their input is aligned otherwise."""
 
 
 class TreeSum:
@@ -42,26 +40,31 @@ class TreeSum:
         ((_, gradients),) = self._subtrees
         return gradients
 
-    def over_ranks(self, parameters: Sequence[torch.Tensor], used: set[int], runs: Sequence[range]) -> Gradients:
+    def over_ranks(
+        self, parameters: Sequence[torch.Tensor], used: set[int], runs: Sequence[range], scratch: "Scratch"
+    ) -> Gradients:
         """The whole sum, on every rank. ``runs`` has each rank's indices, and ``used`` what any of them has used."""
-        sums: Gradients = [None] * len(parameters)
+        sums = self._subtrees[0][1] if self._subtrees else [None] * len(parameters)
         subtrees = [list(_subtrees_in(run, range(self._total))) for run in runs]
         for bucket in _buckets(parameters, sorted(used), len(runs)):
-            flat = self._sum_of(bucket, subtrees)
-            for place, view in zip(bucket.places, bucket.views(flat), strict=True):
-                sums[place] = view
+            flat = scratch.tensor("sent", bucket.like, bucket.slice_length * len(runs))
+            received = scratch.tensor("received", bucket.like, bucket.slice_length * sum(map(len, subtrees)))
+            _gather_into(flat, self._sum_of_own_slice(bucket, subtrees, flat, received), len(runs))
+            bucket.unpack(flat, sums)
         return sums
 
-    def _sum_of(self, bucket: "_Bucket", subtrees: list[list[range]]) -> torch.Tensor:
+    def _sum_of_own_slice(
+        self, bucket: "_Bucket", subtrees: list[list[range]], flat: torch.Tensor, room: torch.Tensor
+    ) -> torch.Tensor | None:
+        """At each turn, each rank that has another subtree sends every rank its slice of that."""
         ranks = len(subtrees)
-        flat = bucket.like.new_empty(bucket.slice_length * ranks)
         slices: list[tuple[range, torch.Tensor]] = []
         for turn in range(max(map(len, subtrees))):
             sends = turn < len(self._subtrees)
             if sends:
-                bucket.move_into(flat, self._subtrees[turn][1])
+                bucket.pack(flat, self._subtrees[turn][1])
             senders = [of_rank[turn] for of_rank in subtrees if turn < len(of_rank)]
-            received = flat.new_empty(bucket.slice_length * len(senders))
+            received = room.narrow(0, bucket.slice_length * len(slices), bucket.slice_length * len(senders))
             lengths = [bucket.slice_length * (turn < len(of_rank)) for of_rank in subtrees]
             sent = flat if sends else flat[:0]
             dist.all_to_all_single(received, sent, lengths, [len(sent) // ranks] * ranks)
@@ -69,40 +72,63 @@ class TreeSum:
         rest = TreeSum(self._total)
         for indices, values in sorted(slices, key=lambda item: item[0].start):
             rest.add(indices, [values])
-        _gather_into(flat, rest.result()[0], ranks)
-        return flat
+        return rest.result()[0]
+
+
+class Scratch:
+    """Host memory that the steps use in turn. The page faults of new memory would add half to an exchange's time."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[tuple[str, torch.dtype], torch.Tensor] = {}
+
+    def tensor(self, purpose: str, like: torch.Tensor, length: int) -> torch.Tensor:
+        """A flat tensor, whose values last until the next call for the same ``purpose``."""
+        if not like.is_cpu:  # torch keeps a GPU's memory itself, and lends it to the passes meanwhile.
+            return like.new_empty(length)
+        key = purpose, like.dtype
+        if len(self._tensors.get(key, ())) < length:
+            self._tensors[key] = like.new_empty(length)
+        return self._tensors[key][:length]
 
 
 class _Bucket:
     """Where the gradients of some parameters lie in one flat tensor, which is cut into a slice for each rank."""
 
     def __init__(self, parameters: dict[int, torch.Tensor], ranks: int) -> None:
-        self.places = list(parameters)
-        self.like = parameters[self.places[0]].detach()
-        self._layout = []
-        unit = _ALIGNMENT // self.like.element_size()
+        self.like = next(iter(parameters.values())).detach()
+        self._layout = {}
         length = 0
-        for parameter in parameters.values():
+        for place, parameter in parameters.items():
             # The strides that autograd gives a gradient.
             strides = parameter.stride() if parameter.is_contiguous() else torch.empty_like(parameter).stride()
-            self._layout.append((parameter.shape, strides, length))
-            length += -(-parameter.numel() // unit) * unit
+            self._layout[place] = parameter.shape, strides, length
+            length += parameter.numel()
         self.slice_length = max(-(-length // ranks), 1)
 
-    def views(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        return [flat.as_strided(*layout) for layout in self._layout]
-
-    def move_into(self, flat: torch.Tensor, gradients: Gradients) -> None:
-        """Copy this bucket's ``gradients``, and free them."""
+    def pack(self, flat: torch.Tensor, gradients: Gradients) -> None:
+        """Copy this bucket's ``gradients`` into ``flat``."""
         targets = []
         sources = []
-        for place, view in zip(self.places, self.views(flat), strict=True):
+        for place, layout in self._layout.items():
+            view = flat.as_strided(*layout)
             if (gradient := gradients[place]) is None:
                 view.zero_().neg_()  # Adding -0.0 changes no bit, but adding 0.0 would change a -0.0.
             else:
                 targets.append(view)
                 sources.append(gradient)
-            gradients[place] = None
+        copy_to_all(targets, sources)
+
+    def unpack(self, flat: torch.Tensor, gradients: Gradients) -> None:
+        """Copy ``flat`` into this bucket's ``gradients``, and make those that are missing."""
+        targets = []
+        sources = []
+        for place, layout in self._layout.items():
+            view = flat.as_strided(*layout)
+            if (gradient := gradients[place]) is None:
+                gradients[place] = view.clone()
+            else:
+                targets.append(gradient)
+                sources.append(view)
         copy_to_all(targets, sources)
 
 

@@ -25,6 +25,7 @@ from composer_ft.torch_utils import rng
 from composer_ft.torch_utils.distributed import TorchCoordinator
 from composer_ft.torch_utils.exchange import Exchange
 from composer_ft.torch_utils.internals.metrics import MetricStates, MetricSum, let_sync
+from composer_ft.torch_utils.tree_sum import Scratch
 from composer_ft.utils.logging import first_few, log_info
 
 
@@ -87,7 +88,7 @@ class Invariance:
         self._offset = offset
         self._microbatches = 0
         self._training = self._dealer_for(train_data_spec(trainer), causes.batch_editors(state))
-        run = functools.partial(self._run_microbatch, Exchange(self._coordinator))
+        run = functools.partial(self._run_microbatch, Exchange(self._coordinator), Scratch())
         self._seed("fit")
         try:
             with (
@@ -124,7 +125,7 @@ class Invariance:
         self._passes = self._passes or Passes(self._state, self.dealer, self._coordinator)
         self._seed("microbatch", self._rounds, *_place_of(self.dealer.leaves, self._passes.done))
 
-    def _run_microbatch(self, exchange: Exchange, train: Callable[[], Losses]) -> Losses:
+    def _run_microbatch(self, exchange: Exchange, scratch: Scratch, train: Callable[[], Losses]) -> Losses:
         passes = self._passes
         assert passes is not None
         self._microbatches += 1
@@ -139,7 +140,7 @@ class Invariance:
         if not passes.is_complete:
             return {}
         self._passes = None
-        losses = passes.finish(exchange)
+        losses = passes.finish(exchange, scratch)
         self.losses = passes.losses
         self._rounds += 1
         self._seed("update", self._rounds)

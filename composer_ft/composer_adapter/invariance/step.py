@@ -15,7 +15,7 @@ from composer_ft.composer_adapter.invariance.buffers import Forms, StepBuffers
 from composer_ft.torch_utils.distributed import TorchCoordinator
 from composer_ft.torch_utils.exchange import Exchange
 from composer_ft.torch_utils.internals.metrics import MetricStates, MetricSum
-from composer_ft.torch_utils.tree_sum import Gradients, TreeSum
+from composer_ft.torch_utils.tree_sum import Gradients, Scratch, TreeSum
 from composer_ft.utils import tree
 
 
@@ -91,7 +91,7 @@ class Passes:
         if self.is_complete or leaves[self.done] != leaf:
             self._add(self._take_gradients())
 
-    def finish(self, exchange: Exchange) -> Losses:
+    def finish(self, exchange: Exchange, scratch: Scratch) -> Losses:
         """Combine the ranks' work, and return the step's losses."""
         state = self._state
         coordinator = self._coordinator
@@ -102,7 +102,7 @@ class Passes:
             sums = self._sum.result()
         else:
             used = set().union(*(report.used for report in reports))
-            sums = self._sum.over_ranks(self._parameters, used, self._dealer.runs)
+            sums = self._sum.over_ranks(self._parameters, used, self._dealer.runs, scratch)
         self._set_gradients(sums, {place: dims for report in reports for place, dims in report.sparse.items()})
         self._buffers.finish(coordinator, reports[0].buffers)
 
