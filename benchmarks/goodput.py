@@ -92,11 +92,12 @@ def main() -> None:
     parser.add_argument("--allocations", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--width", type=int, default=384, help="of the transformer")
+    parser.add_argument("--batch", type=int, default=4, help="the sequences of 64 tokens in a rank's step")
     parser.add_argument("--only", nargs="+", choices=ALL, default=ALL, help="among them ours and plain DDP")
     parser.add_argument("--folder", type=Path, help="an existing folder on the disk to be measured")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
-    size = Size(options.width)
+    size = Size(options.width, batch=options.batch)
     names = [name for name in options.only if name != TORCHFT]
     repeats = []
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:

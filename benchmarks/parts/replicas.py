@@ -95,7 +95,7 @@ def replica(number: int, size: Size, folder: Path, port: int) -> None:
     with (folder / "log").open("ab", buffering=0) as log:
         while not signals:
             optimizer.zero_grad(set_to_none=False)
-            network(**batch_of(manager.current_step(), number))["loss"].backward()
+            network(**batch_of(size, manager.current_step(), number))["loss"].backward()
             manager.allreduce(gradients).wait()
             optimizer.step()
             log.write(f"{manager.batches_committed()}\n".encode())

@@ -39,8 +39,6 @@ from parts.transformer import Sequences, Size, optimizer_for
 from parts.workload import ENDLESS, OURS, ForComposer
 
 Note = Callable[[int], None]
-BATCH = 4
-"""Of each rank."""
 PLAIN = "Plain DDP"
 
 # The peers import these when they start, and no trainer is to pay for imports.
@@ -90,7 +88,7 @@ def with_ours(size: Size, folder: Path, interval: int, note: Note) -> None:
         model=ForComposer(network),
         optimizers=optimizer_for(network),
         rank_invariant=True,
-        device_train_microbatch_size=BATCH,
+        device_train_microbatch_size=size.batch,
         callbacks=[ComposerSteps(note)],
         run_name="benchmark",
         seed=0,
@@ -100,11 +98,11 @@ def with_ours(size: Size, folder: Path, interval: int, note: Note) -> None:
         save_num_checkpoints_to_keep=2,
         autoresume=True,
     )
-    trainer.fit(train_dataloader=ResumableLoader(Sequences(), BATCH * RANKS), duration=f"{ENDLESS}ba")
+    trainer.fit(train_dataloader=ResumableLoader(Sequences(), size.batch * RANKS), duration=f"{ENDLESS}ba")
 
 
-def batch_of(step: int, rank: int) -> dict[str, torch.Tensor]:
-    return default_collate([Sequences()[(step * RANKS + rank) * BATCH + place] for place in range(BATCH)])
+def batch_of(size: Size, step: int, rank: int) -> dict[str, torch.Tensor]:
+    return default_collate([Sequences()[(step * RANKS + rank) * size.batch + place] for place in range(size.batch)])
 
 
 def save_plainly(folder: Path, step: int, state: dict[str, Any]) -> None:
@@ -130,7 +128,7 @@ def with_plain_ddp(size: Size, folder: Path, interval: int, note: Note) -> None:
     model = DistributedDataParallel(network)
     for step in range(done + 1, ENDLESS):
         optimizer.zero_grad()
-        model(**batch_of(step, dist.get_rank()))["loss"].backward()
+        model(**batch_of(size, step, dist.get_rank()))["loss"].backward()
         optimizer.step()
         note(step)
         stops = notice.has_come()
@@ -177,7 +175,7 @@ def with_lightning(size: Size, folder: Path, interval: int, note: Note) -> None:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(ForLightning(size), DataLoader(Sequences(), BATCH), ckpt_path=newest_checkpoint(folder))
+    trainer.fit(ForLightning(size), DataLoader(Sequences(), size.batch), ckpt_path=newest_checkpoint(folder))
 
 
 class HuggingFaceSteps(transformers.TrainerCallback):
@@ -199,7 +197,7 @@ class InOrder(HuggingFaceTrainer):
     """Reads the samples in order, and so spends no start-up on a shuffle."""
 
     def get_train_dataloader(self) -> DataLoader:
-        return self.accelerator.prepare(DataLoader(Sequences(), BATCH))
+        return self.accelerator.prepare(DataLoader(Sequences(), self.args.per_device_train_batch_size))
 
 
 def with_hugging_face(size: Size, folder: Path, interval: int, note: Note) -> None:
@@ -213,7 +211,7 @@ def with_hugging_face(size: Size, folder: Path, interval: int, note: Note) -> No
         ddp_backend="gloo",
         ddp_find_unused_parameters=False,
         max_steps=ENDLESS,
-        per_device_train_batch_size=BATCH,
+        per_device_train_batch_size=size.batch,
         max_grad_norm=0,
         lr_scheduler_type="constant",
         save_steps=interval,

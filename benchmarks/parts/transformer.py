@@ -14,6 +14,8 @@ LENGTH = 64
 class Size:
     width: int = 256
     layers: int = 6
+    batch: int = 4
+    """Of each rank."""
 
     def network(self) -> "Transformer":
         torch.manual_seed(0)

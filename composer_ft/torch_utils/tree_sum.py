@@ -44,7 +44,7 @@ class TreeSum:
         self, parameters: Sequence[torch.Tensor], used: set[int], runs: Sequence[range], scratch: "Scratch"
     ) -> Gradients:
         """The whole sum, on every rank. ``runs`` has each rank's indices, and ``used`` what any of them has used."""
-        sums = self._subtrees[0][1] if self._subtrees else [None] * len(parameters)
+        sums: Gradients = self._subtrees[0][1] if self._subtrees else [None] * len(parameters)
         subtrees = [list(_subtrees_in(run, range(self._total))) for run in runs]
         for bucket in _buckets(parameters, sorted(used), len(runs)):
             flat = scratch.tensor("sent", bucket.like, bucket.slice_length * len(runs))
