@@ -74,6 +74,9 @@ class FitState(Protocol):
     def capture_model(self) -> Snapshot:
         """The part of ``capture`` that has the model and the optimizer."""
 
+    def glance_at_model(self) -> list[Any]:
+        """The attributes of the model's and the optimizer's objects. It is quick enough for every step."""
+
     def capture_metadata(self) -> Snapshot:
         """The rest of ``capture``, which no restart reads."""
 

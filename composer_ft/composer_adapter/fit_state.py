@@ -114,6 +114,9 @@ class ComposerFitState:
     def capture_model(self) -> Snapshot:
         return payload.capture_model(self._state, self.objects)
 
+    def glance_at_model(self) -> list[Any]:
+        return self.objects.glance(self._state)
+
     def capture_metadata(self) -> Snapshot:
         return payload.capture_metadata(self._state)
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 from composer_ft.data.microbatches import Cut, Microbatches, count_in, positions_to_read
 from composer_ft.data.mixture import Mixture, map_style_length
 from composer_ft.data.order import derive, mix, permuted
+from composer_ft.data.own_generators import DataGenerators
 from composer_ft.data.workers import inner_loader
 from composer_ft.torch_utils import rng
 from composer_ft.torch_utils.distributed import global_rank, world_size
@@ -231,14 +232,26 @@ class _Reader(torch.utils.data.Dataset[Any]):
         self.shuffle = shuffle
         self.seed = seed
         self.length = len(dataset)
+        self._generators = DataGenerators(())
+        self._has_searched = False
 
     def __getitem__(self, share: _Share) -> Any:
+        if share.microbatches is None or self._has_searched:
+            return self._read(share)
+        self._has_searched = True
+        before = self._generators = DataGenerators((self.dataset, self.collate))
+        batch = self._read(share)
+        # The first call may have made one, as in Hugging Face's collators.
+        self._generators = DataGenerators((self.dataset, self.collate))
+        return batch if self._generators.all == before.all else self._read(share)
+
+    def _read(self, share: _Share) -> Any:
         # Find all samples first: between reads, this arithmetic would run on cold caches.
         picks = self._picks(share)
-        with rng.preserved() if get_worker_info() is None else contextlib.nullcontext():
+        with rng.preserved(self._generators.all) if get_worker_info() is None else contextlib.nullcontext():
             samples = []
             for dataset, index, key in picks:
-                rng.seed_cpu_generators(key)
+                self._seed(key)
                 samples.append(dataset[index])
             if share.microbatches is None:
                 return self._collated(samples, picks[0][2])
@@ -250,8 +263,12 @@ class _Reader(torch.utils.data.Dataset[Any]):
             return Microbatches(parts, together, total)
 
     def _collated(self, samples: list[Any], key: int) -> Any:
-        rng.seed_cpu_generators(derive("collate", key))
+        self._seed(derive("collate", key))
         return self.collate(samples)
+
+    def _seed(self, key: int) -> None:
+        rng.seed_cpu_generators(key)
+        self._generators.seed(key)
 
     def _picks(self, share: _Share) -> list[tuple[Any, int, int]]:
         """Each sample's dataset and index, and the key of its randomness."""

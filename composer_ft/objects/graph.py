@@ -115,6 +115,22 @@ class Node:
             changed.update((name, MISSING) for name in before if name not in now)
         return {name: field for name, field in changed.items() if name not in self._ignored}
 
+    def glance(self) -> Iterable[Any]:
+        """What the object holds at first hand. A tensor or an array stands for itself."""
+        value = self.value
+        if self.is_link_only or self._is_ignored or isinstance(value, torch.nn.Parameter):
+            return ()
+        if isinstance(value, torch.Tensor | np.ndarray):
+            return [value]
+        if fields.is_generator(value):
+            return [object()]  # Only a close look tells whether it has moved.
+        if fields.is_container(value):
+            return islice(fields.members_of(value), _MAX_UNSAMPLED_LENGTH)
+        attributes = fields.attributes_of(value)
+        for name in self._ignored:
+            attributes.pop(name, None)
+        return attributes.values()
+
     def ignore(self, names: Iterable[Any]) -> None:
         """Stop tracking these fields. A container or a tensor that has an owner is ignored as a whole."""
         self._ignored.update(names)

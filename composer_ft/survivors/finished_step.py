@@ -1,12 +1,13 @@
 """Keep the last finished step in memory until the next update begins, at a cost that every step can bear.
 
 The weights and the optimizer's state are not copied, as only the update changes them. Even finding them all takes a
-tenth of a short step. So that is done only now and then, for as long as they stay the same objects, and once more
-before a save, to check that they have.
+tenth of a short step. So that is done only now and then, or when a glance shows that something has been set, and once
+more before a save, to check that they are still the same objects.
 """
 
 import copy
 import itertools
+import operator
 import pickle
 from collections import defaultdict
 from typing import Any
@@ -16,8 +17,9 @@ import torch
 from composer_ft.checkpoint.fit_state import FitState
 from composer_ft.checkpoint.safe_point import CannotRollBack
 from composer_ft.checkpoint.snapshot import Snapshot
+from composer_ft.objects.fields import is_array
 from composer_ft.objects.tensors import is_plain
-from composer_ft.torch_utils.equality import bytes_of
+from composer_ft.torch_utils.equality import bytes_of, cheap_digest
 from composer_ft.torch_utils.internals.state import version_of
 from composer_ft.utils import tree
 
@@ -124,6 +126,7 @@ class StepKeeper:
         self._steps = itertools.count(1)
         self._is_changing = False
         self.view = ModelView(fit)
+        self._glance = _Glance(fit, self.view)
         self.was_scheduled = True
         """Whether the last step is one at which the ranks compare all of their state."""
 
@@ -131,11 +134,33 @@ class StepKeeper:
         step = next(self._steps)
         self.was_scheduled = step in (1, 16) or not step % 128
         is_fresh = self.was_scheduled or self._is_changing or step <= 3
+        is_fresh = is_fresh or not _Glance(self._fit, self.view).is_like(self._glance)
         if is_fresh:
             view = ModelView(self._fit)
             self._is_changing = view.form != self.view.form
             self.view = view
+            self._glance = _Glance(self._fit, view)
         return FinishedStep(self._fit, pending, self.view, is_fresh)
+
+
+class _Glance:
+    """A quick look at the model and the optimizer, which shows whether their ``view`` may be out of date."""
+
+    def __init__(self, fit: FitState, view: ModelView) -> None:
+        (optimizer,) = fit.optimizers
+        held = fit.glance_at_model()
+        copied = {tensor.data_ptr() for tensor in view.small.values()}
+        tensors = (value for value in held if type(value) is torch.Tensor and is_plain(value))
+        self.marks = [version_of(tensor) for tensor in tensors if tensor.data_ptr() not in copied]
+        self.marks += (cheap_digest(value) for value in held if is_array(value))
+        self.held = [*held, *getattr(optimizer, "state", {}).values()]
+        for group in optimizer.param_groups:
+            numbers = _numbers_of(group)
+            self.held += (value for key, value in group.items() if key not in numbers)
+
+    def is_like(self, other: "_Glance") -> bool:
+        has_the_objects = len(self.held) == len(other.held) and all(map(operator.is_, self.held, other.held))
+        return has_the_objects and self.marks == other.marks
 
 
 def _mapped(snapshot: Snapshot, change: Any) -> Snapshot:

@@ -43,6 +43,16 @@ def set_generator_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
+def seed_generator(generator: Any, seed: int) -> None:
+    """Seed one of ``ordinary.GENERATORS`` in place, from a 64-bit key."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed >> 32 if isinstance(generator, np.random.RandomState) else seed)
+
+
 def seed_cpu_generators(seed: int) -> None:
     """Seed the global CPU generators from a 64-bit key. This runs for every sample, so it must be fast."""
     random.seed(seed)

@@ -107,29 +107,25 @@ class _Bucket:
 
     def pack(self, flat: torch.Tensor, gradients: Gradients) -> None:
         """Copy this bucket's ``gradients`` into ``flat``."""
-        targets = []
-        sources = []
-        for place, layout in self._layout.items():
-            view = flat.as_strided(*layout)
-            if (gradient := gradients[place]) is None:
-                view.zero_().neg_()  # Adding -0.0 changes no bit, but adding 0.0 would change a -0.0.
-            else:
-                targets.append(view)
-                sources.append(gradient)
-        copy_to_all(targets, sources)
+        views, present, missing = self._match(flat, gradients)
+        copy_to_all(views, present)
+        for view in missing.values():
+            view.zero_().neg_()  # Adding -0.0 changes no bit, but adding 0.0 would change a -0.0.
 
     def unpack(self, flat: torch.Tensor, gradients: Gradients) -> None:
         """Copy ``flat`` into this bucket's ``gradients``, and make those that are missing."""
-        targets = []
-        sources = []
-        for place, layout in self._layout.items():
-            view = flat.as_strided(*layout)
-            if (gradient := gradients[place]) is None:
-                gradients[place] = view.clone()
-            else:
-                targets.append(gradient)
-                sources.append(view)
-        copy_to_all(targets, sources)
+        views, present, missing = self._match(flat, gradients)
+        copy_to_all(present, views)
+        for place, view in missing.items():
+            gradients[place] = view.clone()
+
+    def _match(
+        self, flat: torch.Tensor, gradients: Gradients
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor], dict[int, torch.Tensor]]:
+        """The views of ``flat`` that have a gradient, those gradients, and the other views by their place."""
+        views = {place: flat.as_strided(*layout) for place, layout in self._layout.items()}
+        present = {place: gradient for place in views if (gradient := gradients[place]) is not None}
+        return [views.pop(place) for place in present], list(present.values()), views
 
 
 def _gather_into(flat: torch.Tensor, own: Any, ranks: int) -> None:

@@ -1,11 +1,13 @@
 """With rank_invariant=True, each script ends on the same bits on any number of ranks, or is told why not."""
 
 import functools
+import random
 import tempfile
 
+import numpy as np
 import pytest
 import torch
-from composer.algorithms import EMA, SAM, ColOut, MixUp, SelectiveBackprop
+from composer.algorithms import EMA, SAM, ColOut, GyroDropout, MixUp, SelectiveBackprop
 from composer.callbacks import EarlyStopper
 from composer.core import Callback, DataSpec, Evaluator
 from composer.models import ComposerClassifier
@@ -193,6 +195,66 @@ def steered_by_scores(folder):
     return language.ending(trainer)
 
 
+@script
+def a_short_last_batch_of_scores(folder):
+    """Composer takes the last ranks' last samples for padding."""
+    data = DataSpec(language.loader(language.Texts(9, ragged=False), 8), batch_transforms=dict)
+    loaders = [Evaluator(label="edited", dataloader=data)]
+    loaders.append(Evaluator(label="plain", dataloader=language.loader(language.Texts(10), 8)))
+    return fit(ManyScores(), duration="1ba", eval_dataloader=loaders, device_train_microbatch_size=1)
+
+
+class Jittered(parts.Numbered):
+    """Two of its generators have to stay in step, and one has no seed."""
+
+    def __init__(self):
+        super().__init__(34)
+        self.twins = [np.random.default_rng(1), np.random.default_rng(1)]
+        self.others = [random.Random(), np.random.RandomState(1)]
+
+    def __getitem__(self, index):
+        inputs, target = super().__getitem__(index)
+        (noise,) = {generator.random() for generator in self.twins}
+        return inputs + noise + sum(generator.random() for generator in self.others), target
+
+
+class NoisyCollate:
+    generator = None
+
+    def __call__(self, samples):
+        self.generator = self.generator or torch.Generator().manual_seed(1)
+        inputs, targets = torch.utils.data.default_collate(samples)
+        return inputs + torch.rand(inputs.shape, generator=self.generator), targets
+
+
+class Noise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(1)
+
+    def forward(self, inputs):
+        return inputs + torch.rand(inputs.shape, generator=self.generator)
+
+
+class Scales(Callback):
+    def __init__(self):
+        self.generator = np.random.default_rng(1)
+
+    def before_forward(self, state, logger):
+        state.batch[0].mul_(self.generator.uniform(0.5, 1.5))
+
+    def state_dict(self):
+        return self.generator.bit_generator.state
+
+
+@script
+def generators_of_their_own(folder):
+    net = ending_in(Noise())
+    loader = ResumableLoader(Jittered(), 14, collate_fn=NoisyCollate())
+    held_out = ResumableLoader(Jittered(), 14, collate_fn=NoisyCollate(), num_workers=dist.get_world_size() % 2)
+    return fit(net, loader, Scales(), eval_dataloader=held_out, eval_interval="2ba", folder=folder)
+
+
 @functools.cache
 def results_on(ranks):
     """All scripts in one launch, as a launch takes longer than a script."""
@@ -247,6 +309,33 @@ class EditsLate(Callback):
         state.batch[0].numpy()[:] *= 2
 
 
+class EditsAfterTheSplit(Callback):
+    def before_train_batch(self, state, logger):
+        if dist.get_global_rank():
+            state.batch[0].mul_(2)
+
+
+class Centres(nn.Module):
+    """It begins only in the third step."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("steps", torch.tensor(0))
+        self.register_buffer("mean", torch.tensor(0.0), persistent=False)
+
+    def forward(self, inputs):
+        self.steps += 1
+        if self.steps == 3:
+            self.mean += inputs.detach().mean()
+        return inputs - self.mean
+
+
+def ending_in(layer):
+    net = parts.model()
+    net.module.append(layer)
+    return net
+
+
 class Counts(Callback):
     passes = 0
 
@@ -280,6 +369,12 @@ CAUSES = {
     "the scores of eval": lambda: fit(parts.model(), points(), eval_dataloader=usual_loader()),
     "FSDP": lambda: fit(parts.model(), points(), **parts.fsdp2()),
     "a hook changes the batch": lambda: fit(parts.model(), points(), EditsLate()),
+    "too late": lambda: fit(parts.model(), points(), EditsAfterTheSplit()),
+    "Centres.mean": lambda: fit(ending_in(Centres()), points()),
+    "lazy layers": lambda: fit(ending_in(nn.LazyLinear(parts.CLASSES)), points()),
+    "GyroDropout": lambda: fit(
+        parts.model(), points(28), algorithms=[GyroDropout(0.5, 2, 2)], max_duration="3ep", duration=None
+    ),
     "the state of Counts": lambda: fit(None, None, Counts()),
     "Warms.calls": lambda: fit(Warms()),
     "uses a collective": lambda: fit(Gathers()),

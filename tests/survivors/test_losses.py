@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -11,14 +12,18 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from composer.algorithms import EMA
 from composer.core import Callback, Event
+from composer.metrics import LanguagePerplexity
+from composer.models import HuggingFaceModel
 from composer.optim import CosineAnnealingScheduler
 from composer.utils import dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 from composer_ft.attempts.record import read_attempts
+from composer_ft.data import ResumableLoader
 from composer_ft.schedulers import over_fit
 from composer_ft.storage.registry import backend_for
 from composer_ft.storage.store import Store
@@ -228,6 +233,53 @@ def test_plain_ddp_is_saved_exactly_too(folder, options):
     parts.assert_same(
         on_ranks(2, lambda: plain(folder, Fault(), **options())), on_ranks(2, lambda: plain(None, **options()))
     )
+
+
+class Phased(torch.nn.LayerNorm):
+    def __init__(self, width):
+        super().__init__(width)
+        self.phase = {"is_on": False, "in_a_tensor": torch.tensor(False)}
+
+    def forward(self, inputs):
+        return super().forward(inputs) * (1 + self.phase["is_on"] + self.phase["in_a_tensor"])
+
+
+class Toggles(Callback):
+    """When the eleventh step begins, the layer is as it was in the first."""
+
+    def __init__(self, key):
+        self.key = key
+
+    def batch_start(self, state, logger):
+        if int(state.timestamp.batch) in (5, 10):
+            for layer in state.model.modules():
+                if isinstance(layer, Phased):
+                    layer.phase[self.key] ^= True
+
+
+@pytest.mark.parametrize("key", ["is_on", "in_a_tensor"])
+def test_a_setting_is_saved_as_it_was_after_the_step(folder, key):
+    def script(place, fault):
+        loader = ResumableLoader(parts.Numbered(24), 4)
+        trainer = language.trainer(place, Toggles(key), fault, net=parts.model(norm=Phased), **NEVER)
+        trainer.fit(train_dataloader=loader, duration="12ba")
+        return language.ending(trainer)
+
+    lose(2, lambda: script(folder, Fault(1, "after_loss", 8)), [1])
+    assert newest(folder) == 8
+    shutil.rmtree(folder)
+    lose(2, lambda: script(folder, Fault(1, "after_loss", 10)), [1])
+    parts.assert_same(on_ranks(1, lambda: script(folder, Fault())), on_ranks(1, lambda: script(None, Fault())))
+
+
+def test_a_hugging_face_model_with_metrics_is_saved_after_an_evaluation(folder):
+    def script():
+        config = transformers.GPT2Config(vocab_size=language.WORDS, n_positions=16, n_embd=8, n_layer=1, n_head=1)
+        net = HuggingFaceModel(transformers.GPT2LMHeadModel(config), use_logits=True, metrics=[LanguagePerplexity()])
+        evaluation = {"eval_dataloader": language.loader(), "eval_interval": "4ba", "rank_invariant": False}
+        language.train(folder, Fault(1, "after_loss", 5), net=net, **evaluation, **NEVER)
+
+    assert "Batch 5 is saved" in lose(2, script, [1])
 
 
 class Own(Callback):

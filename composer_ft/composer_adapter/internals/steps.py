@@ -111,6 +111,12 @@ def within_an_evaluation(
         yield
 
 
+def without_padding(spec: DataSpec) -> _Patch:
+    """Keep an evaluation from dropping the last ranks' last samples, which it takes for a sampler's padding."""
+    loader: Any = spec.dataloader
+    return patching.replaced(loader.sampler, "total_size", len(loader.dataset))
+
+
 def has_batch_transforms(spec: DataSpec) -> bool:
     return spec.batch_transforms != spec._default_transforms
 

@@ -46,6 +46,8 @@ class Dealer:
         self._on_changed_batch = on_changed_batch
         self._read: Microbatches | None = None
         self._as_read: Any = None
+        self._unsplit: Any = None
+        """The batch, if its microbatches were collated by themselves, and so do not follow an edit of it."""
 
     @property
     def runs(self) -> list[range]:
@@ -76,6 +78,12 @@ class Dealer:
     def counts_of_the_dealt(self) -> tuple[float, int]:
         """The samples and tokens in this rank's microbatches."""
         return counts_of(self._spec, self._counted)
+
+    def check_the_batch(self) -> None:
+        """Call it before the first microbatch, as hooks still run after the batch has been split."""
+        if self._unsplit is not None and _marks(self._unsplit) != self._as_read:
+            self._on_changed_batch()
+        self._unsplit = None
 
     @contextlib.contextmanager
     def dealing(self, size: int | None, before_microbatch: Callable[[], None]) -> Iterator[None]:
@@ -121,6 +129,7 @@ class Dealer:
             return self._counted
         is_as_read = size == self.cut.size and not has_batch_transforms(self._spec) and _marks(batch) == self._as_read
         parts = read.parts if is_as_read else list(self._split(batch, size))
+        self._unsplit = batch if is_as_read else None
         if not is_as_read and not self.cut.reads_all:
             self._on_changed_batch()
         self.total = len(parts) if self.cut.reads_all else read.total

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import composer
 import torch
@@ -20,6 +21,7 @@ from composer_ft.composer_adapter.state.trainer_objects import TrainerObjects
 from composer_ft.data.loader import ResumableLoader
 from composer_ft.data.microbatches import Cut
 from composer_ft.data.order import derive
+from composer_ft.data.own_generators import branched
 from composer_ft.objects import fields
 from composer_ft.torch_utils import rng
 from composer_ft.torch_utils.distributed import TorchCoordinator
@@ -39,6 +41,12 @@ class Invariance:
         self._shared: dict[int, torch.Tensor] = {}
         """The tensors that are the same on all ranks. Holding them keeps their ids from being used again."""
         self._named: set[str] = set()
+        self._found: list[str] = []
+        """The causes that this rank has seen, and has yet to tell the others."""
+        self._generators: list[Any] = []
+        """The model's and the hooks' own."""
+        self._microbatch = contextlib.ExitStack()
+        """What surrounds the running microbatch, from before its transforms."""
         self._offset = 0
         """From the trainer's clock to the run's."""
         self._training: Dealer | None = None
@@ -71,8 +79,9 @@ class Invariance:
         state = self._state
         tensors = list(named_parameters(state.model, state.optimizers).values())
         tensors += state.model.buffers() if with_buffers else ()
+        tensors = [tensor for tensor in tensors if not fields.has_no_values(tensor)]
         for tensor in tensors:
-            if id(tensor) not in self._shared and not fields.has_no_values(tensor):
+            if id(tensor) not in self._shared:
                 values = tensor.detach().contiguous()
                 self._coordinator.broadcast_bytes(values.view(-1).view(torch.uint8))
                 if not tensor.is_contiguous():
@@ -87,7 +96,9 @@ class Invariance:
             self._name(cause)
         self._offset = offset
         self._microbatches = 0
-        self._training = self._dealer_for(train_data_spec(trainer), causes.batch_editors(state))
+        spec = train_data_spec(trainer)
+        self._generators = causes.own_generators(state, self._objects, spec)
+        self._training = self._dealer_for(spec, causes.batch_editors(state))
         run = functools.partial(self._run_microbatch, Exchange(self._coordinator), Scratch())
         self._seed("fit")
         try:
@@ -95,6 +106,7 @@ class Invariance:
                 steps.around_passes(trainer, lambda: self.dealer.dealing(None, self._begin_microbatch)),
                 steps.around_microbatch(trainer, run),
                 self.evaluating(trainer),
+                self._microbatch,
             ):
                 yield
         finally:
@@ -119,28 +131,32 @@ class Invariance:
             if editors and self._coordinator.size > 1 and (note := first_few(editors)) not in self._named:
                 self._named.add(note)
                 log_info(f"Each rank reads the whole global batch, so that {note} can work on the same one everywhere.")
-        return Dealer(spec, cut, self._coordinator, lambda: self._name(causes.CHANGED_BATCH))
+        return Dealer(spec, cut, self._coordinator, lambda: self._found.append(causes.CHANGED_BATCH))
 
     def _begin_microbatch(self) -> None:
-        self._passes = self._passes or Passes(self._state, self.dealer, self._coordinator)
-        self._seed("microbatch", self._rounds, *_place_of(self.dealer.leaves, self._passes.done))
+        if self._passes is None:
+            self.dealer.check_the_batch()
+            self._passes = Passes(self._state, self.dealer, self._coordinator)
+        self._microbatches += 1
+        if self._microbatches > 1:  # The first may fill caches.
+            self._microbatch.enter_context(causes.watching_the_buffers(self._state.model, self._found))
+            if self._microbatches.bit_count() == 1:  # Ever more rarely, as this look is dear.
+                self._microbatch.enter_context(causes.watching_a_microbatch(self._state, self._objects, self._found))
+        key = self._seed("microbatch", self._rounds, *_place_of(self.dealer.leaves, self._passes.done))
+        self._microbatch.enter_context(branched(self._generators, key))
 
     def _run_microbatch(self, exchange: Exchange, scratch: Scratch, train: Callable[[], Losses]) -> Losses:
         passes = self._passes
         assert passes is not None
-        self._microbatches += 1
-        if self._microbatches == 2:  # The first may fill caches.
-            found: list[str] = []
-            with causes.watching_a_microbatch(self._state, self._objects, found):
-                passes.run(train)
-            for cause in found:
-                self._name(cause)
-        else:
+        with self._microbatch:
             passes.run(train)
         if not passes.is_complete:
             return {}
         self._passes = None
-        losses = passes.finish(exchange, scratch)
+        losses, found = passes.finish(exchange, scratch, self._found)
+        self._found.clear()
+        for cause in found:
+            self._name(cause)
         self.losses = passes.losses
         self._rounds += 1
         self._seed("update", self._rounds)
@@ -151,24 +167,33 @@ class Invariance:
         self, trainer: composer.Trainer, evaluator: Evaluator, metrics: Mapping[str, Metric]
     ) -> Iterator[None]:
         dealer = self._dealer_for(evaluator.dataloader, [])
+        generators = causes.own_generators(self._state, self._objects, evaluator.dataloader)
         self._evaluating = dealer
         let_sync(metrics)
         try:
             with rng.preserved(), contextlib.ExitStack() as patches:
                 if dealer.cut is not None:
-                    scoring = _Scoring(dealer, metrics, Exchange(self._coordinator), self._seed)
+                    around = patches.enter_context(contextlib.ExitStack())
+                    seed = functools.partial(self._seed_for_scores, around, generators)
+                    scoring = _Scoring(dealer, metrics, Exchange(self._coordinator), seed)
+                    patches.enter_context(steps.without_padding(evaluator.dataloader))
                     patches.enter_context(dealer.dealing(dealer.cut.size, scoring.begin_microbatch))
                     patches.enter_context(steps.within_an_evaluation(trainer, scoring.end_batch, scoring.sum.finish))
                 yield
         finally:
             self._evaluating = None
 
-    def _seed(self, *place: int | str) -> None:
+    def _seed_for_scores(self, around: contextlib.ExitStack, generators: list[Any], *place: int | str) -> None:
+        around.close()
+        around.enter_context(branched(generators, self._seed(*place)))
+
+    def _seed(self, *place: int | str) -> int:
         state = self._state
         key = derive(state.rank_zero_seed, state.timestamp.batch.value + self._offset, *place)
         rng.seed_cpu_generators(key)
         if state.device.name == "gpu":
             torch.cuda.manual_seed(key)
+        return key
 
     def _name(self, cause: str) -> None:
         if cause not in self._named:

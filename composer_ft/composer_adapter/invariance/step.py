@@ -38,6 +38,7 @@ class _Report(NamedTuple):
     buffers: Forms
     last_loss: Any
     """``state.loss`` after the global batch's last microbatch, on the rank that has that."""
+    causes: list[str]
 
 
 class Passes:
@@ -91,13 +92,14 @@ class Passes:
         if self.is_complete or leaves[self.done] != leaf:
             self._add(self._take_gradients())
 
-    def finish(self, exchange: Exchange, scratch: Scratch) -> Losses:
-        """Combine the ranks' work, and return the step's losses."""
+    def finish(self, exchange: Exchange, scratch: Scratch, causes: list[str]) -> tuple[Losses, list[str]]:
+        """Combine the ranks' work. Return the step's losses, and the ``causes`` that any rank has found."""
         state = self._state
         coordinator = self._coordinator
         while self._next_leaf < self._run.stop:  # A hook has dropped samples.
             self._add([None] * len(self._parameters))
-        reports = exchange(_Report(self._results, self._sum.used(), self._sparse, self._buffers.forms, self._last_loss))
+        own = _Report(self._results, self._sum.used(), self._sparse, self._buffers.forms, self._last_loss, causes)
+        reports = exchange(own)
         if coordinator.size == 1:
             sums = self._sum.result()
         else:
@@ -115,7 +117,8 @@ class Passes:
             if report.last_loss is not None:
                 state.loss = tree.mapped(report.last_loss, lambda path, loss: to_device(loss))
         names = dict.fromkeys(name for result in results for name in result.losses)
-        return {name: to_device(torch.tensor(_sum_of(name, results))) for name in names}
+        losses = {name: to_device(torch.tensor(_sum_of(name, results))) for name in names}
+        return losses, [cause for report in reports for cause in report.causes]
 
     def _add(self, gradients: Gradients) -> None:
         self._sum.add(range(self._next_leaf, self._next_leaf + 1), gradients)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from composer.core import State
 from composer.loggers import LoggerDestination
+from composer.models import HuggingFaceModel
 
 from composer_ft.checkpoint.state import model_state, parameters
 from composer_ft.checkpoint.state.hook_repair import HookRepair
@@ -43,6 +44,9 @@ class TrainerObjects:
         of_training = set(map(id, (*state.optimizers, *state.schedulers)))
         model_rules = policies.ModelRules(of_training, state.fsdp_config is not None, parallel.is_fsdp1(state))
         self.model.extend(self.graph.see(walk(model, "model", policies.MODULE, model_rules), f"{self.graph.fit}/"))
+        for _, node in self.model:
+            if isinstance(node.value, HuggingFaceModel):
+                node.ignore(["labels"])  # It keeps each microbatch's for its metrics, and never reads them again.
         stops = {id(part) for part in (state.model, *model.modules(), *model.buffers())}
         stops.update(map(id, parameters.named_parameters(state.model, state.optimizers).values()))
         self.optimizer = Scope()
@@ -76,6 +80,17 @@ class TrainerObjects:
     def iterators(self) -> list[str]:
         """The attributes of the model, the optimizer and the schedulers that hold an iterator."""
         return [name for scope in (self.model, self.optimizer, self.schedulers) for name in scope.iterators()]
+
+    def glance(self, state: State) -> list[Any]:
+        """What the model's and the optimizer's objects hold. While these are the same objects, none has been set."""
+        held: list[Any] = []
+        for scope in (self.model, self.optimizer):
+            for _, node in scope:
+                held += node.glance()
+        for module in parameters.bare_model(state.model).modules():
+            if self.graph.node_of(module) is None:  # Training has added it.
+                held += vars(module).values()
+        return held
 
     def end_fit(self, encode_data: Callable[[Encoder], None]) -> None:
         """Note which objects the fit has made, so that the next does not take them for the script's."""

@@ -112,6 +112,14 @@ def persistent_buffers(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module
                 yield module, name
 
 
+def other_buffers(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str]]:
+    """The same for the buffers that it leaves out."""
+    for module in model.modules():
+        for name in sorted(module._non_persistent_buffers_set):
+            if module._buffers.get(name) is not None:
+                yield module, name
+
+
 def customises_loading(module: torch.nn.Module) -> bool:
     """Whether code from outside ``torch.nn`` changes how the module saves or loads its ``state_dict``."""
     kind = type(module)
