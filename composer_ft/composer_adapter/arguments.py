@@ -1,6 +1,7 @@
 """Check the trainer's arguments, and turn Composer's into what this package does in their place."""
 
 import datetime
+import functools
 import os
 import re
 from typing import Any
@@ -15,6 +16,7 @@ from composer_ft.composer_adapter.clock import to_timestamp
 from composer_ft.composer_adapter.compat import savers
 from composer_ft.composer_adapter.import_checkpoint import ImportingManager
 from composer_ft.composer_adapter.internals.trainer import generate_run_name
+from composer_ft.ledger.time import Stamp
 from composer_ft.storage.manifest import stays_inside
 from composer_ft.storage.retention import Retention
 from composer_ft.torch_utils.distributed import TorchCoordinator
@@ -95,7 +97,7 @@ def checkpoint_manager(given: dict[str, Any], run_name: str, coordinator: TorchC
         folder=format_name_with_dist(folder, run_name),
         filename=given["save_filename"],
         latest_filename=given["save_latest_filename"],
-        format_name=lambda pattern, now: format_name_with_dist_and_time(pattern, run_name, to_timestamp(now)),
+        format_name=functools.partial(_name_on_rank_zero, run_name),
         retention=Retention(given["save_num_checkpoints_to_keep"], every, *best),
         keep_fit_ends=given["keep_fit_ends"],
         trusted=given["trust_checkpoints"],
@@ -104,6 +106,12 @@ def checkpoint_manager(given: dict[str, Any], run_name: str, coordinator: TorchC
     )
     names_taken = savers.names_taken(ensure_tuple(given["callbacks"]), folder, options.filename)
     return ImportingManager(options, coordinator, names_taken)
+
+
+def _name_on_rank_zero(run_name: str, pattern: str, now: Stamp) -> str:
+    """A checkpoint has the same name whichever rank has survived to save it."""
+    pattern = re.sub(r"\{(?:local_|node_)?rank(?::([^{}]*))?\}", lambda found: format(0, found[1] or ""), pattern)
+    return str(format_name_with_dist_and_time(pattern, run_name, to_timestamp(now)))
 
 
 def attempt_limit(given: Any) -> int | None:

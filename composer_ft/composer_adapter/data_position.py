@@ -60,8 +60,10 @@ class DataPosition:
         assert self._cursor is not None
         return self._cursor
 
-    def exactness_warnings(self) -> list[str]:
+    def exactness_warnings(self, is_rank_invariant: bool) -> list[str]:
         loader = self.cursor.loader
+        if is_rank_invariant:  # That seeds the loader's own generators too.
+            return []
         warnings = self.cursor.exactness_warnings()
         if isinstance(loader, DataLoader) and loader.num_workers and not loader.in_order:
             warnings.append("with in_order=False the order of batches depends on timing: set in_order=True")

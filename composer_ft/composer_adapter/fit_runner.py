@@ -422,7 +422,8 @@ class FitRunner:
         if self._manager is None:
             return
         title = self._tracker.record.title(self._tracker.position)
-        causes = self._data.exactness_warnings() + parallel.exactness_warnings(self._state)
+        causes = self._data.exactness_warnings(self.fit_state.is_rank_invariant)
+        causes += parallel.exactness_warnings(self._state)
         causes += inexact.exactness_warnings(self._state)
         log_info(f"Data tier of {title} is {self._data.cursor.tier}.")
         if optimizer_has_sat_out and not self._manager.options.keep_fit_ends:

@@ -64,12 +64,12 @@ def _same(one: Any, other: Any) -> bool:
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's bytes on the CPU. For a sharded tensor, those of this rank's shard."""
-    return _values_of(tensor).cpu().contiguous().reshape(-1).view(torch.uint8)
+    return _flat(_values_of(tensor).cpu()).view(torch.uint8)
 
 
 def bit_patterns(tensor: torch.Tensor) -> torch.Tensor:
     """A flat view of a tensor's values as integers, on its device."""
-    values = _values_of(tensor).reshape(-1).contiguous()
+    values = _flat(_values_of(tensor))
     size = values.element_size()
     if size == 2 and not values.numel() % 2 and not values.storage_offset() % 2:
         size = 4  # Summing them in a wider type would copy them.
@@ -92,6 +92,12 @@ def cheap_digest(values: torch.Tensor | np.ndarray) -> int:
         values = values[np.unravel_index(np.arange(0, count, count // _SAMPLES | 1), values.shape)]
     content = bytes_of(values).numpy().tobytes() if isinstance(values, torch.Tensor) else values.tobytes()
     return xxhash.xxh3_64_intdigest(described + content)
+
+
+def _flat(values: torch.Tensor) -> torch.Tensor:
+    """A single value counts as contiguous whatever its stride, but only a stride of 1 can be viewed as bytes."""
+    flat = values.reshape(-1).contiguous()
+    return flat if flat.stride() == (1,) else flat.as_strided(flat.shape, (1,))
 
 
 def _values_of(tensor: torch.Tensor) -> torch.Tensor:

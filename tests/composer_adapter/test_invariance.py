@@ -14,7 +14,15 @@ from composer.models import ComposerClassifier
 from composer.utils import dist
 from torch import nn
 from torch.utils.data import DataLoader
-from torchmetrics import CatMetric, PearsonCorrCoef
+from torchmetrics import (
+    CatMetric,
+    MeanSquaredError,
+    Metric,
+    NormalizedRootMeanSquaredError,
+    PearsonCorrCoef,
+    SpearmanCorrCoef,
+)
+from torchmetrics.wrappers import Running
 
 from composer_ft import ResumeWarning
 from composer_ft.algorithms import Freeze, SpikeGuard
@@ -250,8 +258,8 @@ class Scales(Callback):
 @script
 def generators_of_their_own(folder):
     net = ending_in(Noise())
-    loader = ResumableLoader(Jittered(), 14, collate_fn=NoisyCollate())
-    held_out = ResumableLoader(Jittered(), 14, collate_fn=NoisyCollate(), num_workers=dist.get_world_size() % 2)
+    loader = ResumableLoader(Jittered(), 14, collate_fn=NoisyCollate(), num_workers=int(dist.get_world_size() == 1))
+    held_out = ResumableLoader(Jittered(), 14, collate_fn=NoisyCollate())
     return fit(net, loader, Scales(), eval_dataloader=held_out, eval_interval="2ba", folder=folder)
 
 
@@ -290,6 +298,41 @@ def test_it_trains_what_composer_trains_within_rounding():
     invariant = on_ranks(2, lambda: train(rank_invariant=True))[0]
     for place in (0, 2, 3, 4):
         torch.testing.assert_close(invariant[place], usual[place])
+
+
+class ForOneProcess(Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.tensor(0.0))
+
+    def update(self, predictions, targets):
+        self.total = self.total / 2 + (predictions - targets).sum()
+
+    def compute(self):
+        return self.total
+
+
+class Regresses(ComposerClassifier):
+    def get_metrics(self, is_train=False):
+        metrics = ForOneProcess(), NormalizedRootMeanSquaredError(), Running(MeanSquaredError(), 2), SpearmanCorrCoef()
+        return {type(metric).__name__: metric for metric in metrics}
+
+    def update_metric(self, batch, outputs, metric):
+        metric.update(outputs[:, 0], batch[0][:, 0])
+
+
+def test_metrics_of_any_kind_give_the_scores_of_a_single_process():
+    def scores(**options):
+        net = Regresses(parts.model().module, num_classes=parts.CLASSES)
+        trainer = parts.trainer(None, net=net, device_train_microbatch_size=4, **options)
+        data = ResumableLoader(parts.Numbered(21), 12)
+        trainer.eval(Evaluator(label="held_out", dataloader=data, device_eval_microbatch_size=4))
+        found = dict(trainer.state.eval_metric_values)
+        trainer.fit(train_dataloader=data, duration="1ba")
+        assert trainer.state.train_metric_values.keys() == found.keys()
+        return found
+
+    parts.assert_same(on_ranks(3, lambda: scores(rank_invariant=True)), on_ranks(1, scores) * 3)
 
 
 def test_microbatches_and_steps_draw_other_numbers():

@@ -102,6 +102,7 @@ def test_a_kill_at_any_event_loses_no_finished_step(folder):
     records = attempts(folder)
     assert {(record.status, record.steps, record.saves) for record in records[:-1]} == {("stopped", 1, 1)}
     assert {record.reason for record in records[:-1]} == {"the loss of rank 0", "the loss of rank 1"}
+    assert {path.name.rpartition("-")[2] for path in Path(folder).rglob("*.pt")} == {"rank0.pt"}
 
 
 @pytest.mark.slow

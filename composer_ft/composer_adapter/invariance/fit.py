@@ -176,6 +176,7 @@ class Invariance:
                     around = patches.enter_context(contextlib.ExitStack())
                     seed = functools.partial(self._seed_for_scores, around, generators)
                     scoring = _Scoring(dealer, metrics, Exchange(self._coordinator), seed)
+                    patches.enter_context(scoring.sum.recording())
                     patches.enter_context(steps.without_padding(evaluator.dataloader))
                     patches.enter_context(dealer.dealing(dealer.cut.size, scoring.begin_microbatch))
                     patches.enter_context(steps.within_an_evaluation(trainer, scoring.end_batch, scoring.sum.finish))

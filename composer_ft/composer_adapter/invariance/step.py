@@ -79,7 +79,8 @@ class Passes:
         """Run the next microbatch by ``train``, and take what it has left in the model."""
         leaves = self._dealer.leaves
         leaf = leaves[self.done]
-        losses = train()
+        with self._metrics.recording():
+            losses = train()
         self.done += 1
         metrics = self._metrics.take()
         self._buffers.after_microbatch(self.is_complete)

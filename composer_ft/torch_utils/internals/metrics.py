@@ -1,14 +1,27 @@
 """Private attributes of torchmetrics: a metric's state, and how the states of several processes are combined."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torchmetrics import Metric
 from torchmetrics.utilities import data
+from torchmetrics.wrappers import Running
+
+from composer_ft.utils import patching, tree
 
 _ASSOCIATIVE = (data.dim_zero_sum, data.dim_zero_max, data.dim_zero_min)
-MetricStates = list[dict[str, Any]]
+_Update = tuple[int, tuple[Any, ...], dict[str, Any]]
+"""A metric's place, and the arguments of a call of its ``update``."""
+
+
+class MetricStates(NamedTuple):
+    """What one microbatch has given the metrics."""
+
+    states: list[dict[str, Any]]
+    updates: list[_Update]
 
 
 def metric_state(metric: Metric) -> dict[str, dict[str, Any]]:
@@ -21,50 +34,87 @@ def metric_state(metric: Metric) -> dict[str, dict[str, Any]]:
 
 def let_sync(metrics: Mapping[str, Metric]) -> None:
     """Undo what ``MetricSum.finish`` has set."""
-    for part in _parts_of(metrics):
+    for part in _parts_of(metrics.values()):
         part._to_sync = part.sync_on_compute
 
 
 class MetricSum:
-    """Gives ``metrics`` the states that they would have if each microbatch had been on a rank of its own."""
+    """Gives ``metrics`` the states that they would have if one process had seen all microbatches in order.
+
+    Sums, extremes and lists are combined. A metric with any other state has its updates repeated.
+    """
 
     def __init__(self, metrics: Mapping[str, Metric]) -> None:
-        self._metrics = _parts_of(metrics)
-        self._collected: list[dict[str, list[Any]]] = [{name: [] for name in part._defaults} for part in self._metrics]
+        self._all = _parts_of(metrics.values())
+        self._repeated = [metric for metric in metrics.values() if not all(map(_can_be_combined, _parts_of([metric])))]
+        self._combined = _parts_of(metric for metric in metrics.values() if id(metric) not in map(id, self._repeated))
+        self._collected: list[dict[str, list[Any]]] = [{name: [] for name in p._defaults} for p in self._combined]
+        self._own_updates: list[_Update] = []
+        self._updates: list[_Update] = []
         self._count = 0
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Surround the microbatches."""
+        with contextlib.ExitStack() as patches:
+            for place, metric in enumerate(self._repeated):
+                update = functools.partial(self._update, place, metric.update)
+                patches.enter_context(patching.replaced(metric, "update", update))
+            yield
 
     def take(self) -> MetricStates:
         """The states after one microbatch. The metrics begin anew."""
-        states = [{name: getattr(part, name) for name in part._defaults} for part in self._metrics]
-        for part in self._metrics:
+        states = [{name: getattr(part, name) for name in part._defaults} for part in self._combined]
+        for part in self._combined:
             for name, default in part._defaults.items():
                 setattr(part, name, default.to(part.device, copy=True) if isinstance(default, torch.Tensor) else [])
-        return states
+        updates = self._own_updates
+        self._own_updates = []
+        return MetricStates(states, updates)
 
     def add(self, microbatches: Iterable[MetricStates]) -> None:
         """Add what ``take`` has returned on any rank, in the order of the microbatches."""
-        for states in microbatches:
+        for states, updates in microbatches:
             self._count += 1
-            for part, collected, state in zip(self._metrics, self._collected, states, strict=True):
+            self._updates += updates
+            for part, collected, state in zip(self._combined, self._collected, states, strict=True):
                 for name, value in state.items():
-                    values = collected[name]
-                    values += value if isinstance(value, list) else [value]
-                    if (reduce := part._reductions[name]) in _ASSOCIATIVE and not isinstance(value, list):
-                        values[:] = [reduce(torch.stack(values))]
+                    if isinstance(value, list):
+                        collected[name] += value
+                    else:
+                        collected[name] = [part._reductions[name](torch.stack([*collected[name], value]))]
 
     def finish(self) -> None:
         """Put the result into the metrics, whose ``compute`` then asks no other rank."""
-        for part, collected in zip(self._metrics, self._collected, strict=True):
+        for part, collected in zip(self._combined, self._collected, strict=True):
             for name, values in collected.items():
                 if isinstance(part._defaults[name], list):
-                    setattr(part, name, [v.to(part.device) if isinstance(v, torch.Tensor) else v for v in values])
+                    setattr(part, name, _on_the_device_of(part, values))
                 elif values:
-                    reduce = part._reductions[name] or (lambda stacked: stacked)
-                    setattr(part, name, reduce(torch.stack(values)).to(part.device))
+                    setattr(part, name, values[0].to(part.device))
             part._update_count = self._count
+        for metric in self._repeated:
+            metric.reset()
+        for place, args, kwargs in self._updates:
+            metric = self._repeated[place]
+            metric.update(*_on_the_device_of(metric, args), **_on_the_device_of(metric, kwargs))
+        for part in self._all:
             part._computed = None
             part._to_sync = False
 
+    def _update(self, place: int, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._own_updates.append((place, args, kwargs))
+        update(*args, **kwargs)
 
-def _parts_of(metrics: Mapping[str, Metric]) -> list[Any]:
-    return list({id(p): p for metric in metrics.values() for p in metric.modules() if isinstance(p, Metric)}.values())
+
+def _can_be_combined(part: Any) -> bool:
+    reductions = (part._reductions[name] for name, default in part._defaults.items() if not isinstance(default, list))
+    return not isinstance(part, Running) and all(reduce in _ASSOCIATIVE for reduce in reductions)
+
+
+def _on_the_device_of(metric: Metric, values: Any) -> Any:
+    return tree.mapped(values, lambda path, value: value.to(metric.device) if torch.is_tensor(value) else value)
+
+
+def _parts_of(metrics: Iterable[Metric]) -> list[Any]:
+    return list({id(p): p for metric in metrics for p in metric.modules() if isinstance(p, Metric)}.values())
