@@ -113,6 +113,11 @@ def run(
             launcher_link.take_a_place()
     of_a_rank = ["-m", "composer_ft", "run", "--", str(file), *overrides]
     if nnodes is not None and rdzv_endpoint is not None:
+        if (most := nnodes[1] * nproc) > (batch := min(map(curriculum.batch_size_of, curriculum.stages))):
+            raise click.UsageError(
+                f"The job may grow to {most} ranks, and a global batch of {batch} needs a sample for each. "
+                "Lower --nnodes or --nproc."
+            )
         meeting = elastic.Meeting(curriculum.run_name, nnodes, rdzv_endpoint, rdzv_conf, local_addr)
         try:
             sys.exit(elastic.launch(nproc, of_a_rank, meeting))

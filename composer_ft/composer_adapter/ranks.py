@@ -1,18 +1,25 @@
 """Connect the ranks through Composer."""
 
+import contextlib
 import inspect
 import os
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from composer.utils import dist, get_device
 
 from composer_ft.composer_adapter.internals.trainer import ComposerTrainer
+from composer_ft.errors import Preempted
+from composer_ft.preemption.hang_exit import exit_at_once
 from composer_ft.preemption.watchdog import start_up_limit
 from composer_ft.torch_utils.distributed import TorchCoordinator
+from composer_ft.utils.logging import log_info
 
 DIST_TIMEOUT: float = inspect.signature(ComposerTrainer).parameters["dist_timeout"].default
 _SECONDS_TO_END_A_HANG = 60
+_SECONDS_TO_RAISE = 5
 _ON_AN_NCCL_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
@@ -35,8 +42,26 @@ def join(device: Any, timeout: float, is_invariant: bool = False) -> TorchCoordi
     if dist.get_world_size() == 1:
         return TorchCoordinator()
     device = get_device(device)
-    dist.initialize_dist(device, timeout)
+    with _exiting_after(2 * timeout + _SECONDS_TO_RAISE):  # torch may try twice.
+        dist.initialize_dist(device, timeout)
     return TorchCoordinator(device.tensor_to_device)
+
+
+@contextlib.contextmanager
+def _exiting_after(seconds: float) -> Iterator[None]:
+    """torch's store has no timeout for a rank 0 that has accepted the connection, and then frozen or vanished."""
+
+    def leave() -> None:
+        log_info(f"Rank 0 has not answered for {seconds:g} s. Run the same command again.", any_rank=True)
+        exit_at_once(Preempted.EXIT_CODE)
+
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), leave)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def _use_the_threads_of_several_ranks() -> None:

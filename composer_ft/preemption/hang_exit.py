@@ -11,18 +11,20 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from concurrent import futures
 from typing import NamedTuple, NoReturn
 
 import psutil
 
 from composer_ft.attempts.recorder import AttemptRecorder
 from composer_ft.errors import Preempted
-from composer_ft.utils.coordinator import Coordinator
+from composer_ft.utils.coordinator import Coordinator, on_a_thread
 from composer_ft.utils.logging import first_few, timestamped
 
 _WAIT_FOR_THE_RANKS = 3.0
 _WAIT_FOR_THE_RECORD = 5.0
 _WAIT_FOR_THE_OUTPUT = 1.0
+_WAIT_FOR_THE_STORE = 2.0
 
 
 class Position(NamedTuple):
@@ -44,10 +46,17 @@ class HangExit:
         self._attempt = attempt
         self._coordinator = coordinator
         self._key = f"{attempt.name}/hang"
+        self._question: futures.Future[str | None] | None = None
+        """One that the store has not answered yet."""
 
     def reason_of_another_rank(self) -> str | None:
-        reason: str | None = self._coordinator.posted(self._key)
-        return reason
+        """Rank 0 holds the store. If that is frozen, no answer ever comes, and the watchdog has to go on."""
+        if self._coordinator.size == 1:
+            return None
+        question = self._question or on_a_thread(lambda: self._coordinator.posted(self._key))
+        is_answered = futures.wait([question], 0 if self._question else _WAIT_FOR_THE_STORE).done
+        self._question = None if is_answered else question
+        return question.result() if is_answered else None
 
     def end(self, reason: str, position: Position) -> NoReturn:
         try:

@@ -186,6 +186,7 @@ def test_a_curriculum_ends_on_equal_bits_on_one_to_four_ranks(tmp_path):
     [
         (["--nnodes", "1:2"], "give both --nnodes"),
         (["--rdzv-endpoint", "127.0.0.1:9"], "give both --nnodes"),
+        (["--nnodes", "1:8", "--nproc", "2", "--rdzv-endpoint", "127.0.0.1:9"], "may grow to 16 ranks"),
         (["--nnodes", "3:2"], "the fewest and the most"),
         (["--nnodes", "2", "--rdzv-conf", "quick"], "It takes settings such as"),
         (["device_train_microbatch_size=null"], "needs a number as device_train_microbatch_size"),

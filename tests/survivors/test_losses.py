@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -359,3 +360,17 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on(folder):
             time.sleep(3)
             os.killpg(job.group, signal.SIGCONT)
             assert job.wait(60) == [0, 0]
+
+
+@pytest.mark.parametrize("when", ["connecting", "starting"])
+def test_a_rank_zero_that_freezes_before_the_steps_keeps_no_other_waiting(folder, when):
+    """torch's store, which it holds, then never answers."""
+
+    def script():
+        if when == "connecting" and dist.get_global_rank() == 0:
+            with socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"]))):
+                time.sleep(99)
+        language.train(folder, Fault(0, "init", 0, signal.SIGSTOP), dist_timeout=2)
+
+    output = lose(2, script, [0], code=75 if when == "connecting" else 1)
+    assert ("Rank 0 has not answered" if when == "connecting" else "Timed out") in output
