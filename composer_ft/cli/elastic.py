@@ -110,6 +110,8 @@ class _Machine:
     def finish_attempt(self, ends_it: bool) -> None:
         """Wait for the ranks that have begun, and prepare the next."""
         if self._ranks is not None and self._is_placed:
+            if ends_it and not self._received:
+                self._ranks.announce_regrouping()
             if ends_it:
                 self._ranks.end()
             self._ranks.wait()

@@ -76,6 +76,10 @@ class Ranks:
             self._ending_since = time.time()
             self.send(signal.SIGTERM)
 
+    def announce_regrouping(self) -> None:
+        """Tell the ranks that the next signal comes because a machine joins."""
+        (self._folder / launcher_link.REGROUPING).touch()
+
     def poll(self) -> list[int] | None:
         """Once all have ended, the exit codes that tell why. The first failure ends the others."""
         codes = [process.poll() for process in self.processes]

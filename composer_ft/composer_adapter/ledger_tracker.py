@@ -19,7 +19,7 @@ from composer_ft.composer_adapter.own_callbacks import OwnCallback
 from composer_ft.composer_adapter.resumed_schedule import ResumedSchedule
 from composer_ft.data.identity import global_batch_size, is_same_for_any_ranks
 from composer_ft.data.position import is_same_pass
-from composer_ft.errors import ResumeError, StaleWeightsError
+from composer_ft.errors import Preempted, ResumeError, StaleWeightsError
 from composer_ft.ledger.config_diff import Config
 from composer_ft.ledger.records import FitRecord, Ledger
 from composer_ft.ledger.resume_plan import Action, FitRequest, ResumePlan, Rules, budget_spent, plan_fit, resolve_total
@@ -40,7 +40,7 @@ class Phase(enum.Enum):
     FAILED = enum.auto()
     """The fit has raised. The next call is a retry of it."""
     REFUSED = enum.auto()
-    """The last call did not match the ledger, and has said so."""
+    """The last call could not begin, and has said why."""
 
 
 class Progress(NamedTuple):
@@ -167,7 +167,9 @@ class LedgerTracker:
         self.phase = Phase.CALLED
         try:
             yield
-        except BaseException:
+        except BaseException as error:
+            if self.phase is Phase.CALLED and isinstance(error, Preempted):  # Another process has the run.
+                self.phase = Phase.REFUSED
             if self.phase in (Phase.CALLED, Phase.REFUSED):
                 state.timestamp, state.max_duration = before
             self.fail(can_replay)

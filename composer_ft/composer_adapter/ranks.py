@@ -67,4 +67,10 @@ def _exiting_after(seconds: float) -> Iterator[None]:
 def _use_the_threads_of_several_ranks() -> None:
     """Launchers give each of several ranks one thread, while one rank alone takes all, and adds in another order."""
     wanted = os.environ.get("OMP_NUM_THREADS", "")
-    torch.set_num_threads(min(torch.get_num_threads(), max(int(wanted), 1) if wanted.isdigit() else 1))
+    threads = max(int(wanted), 1) if wanted.isdigit() else 1
+    if torch.get_num_threads() > threads:
+        torch.set_num_threads(threads)
+        log_info(
+            f"From here on torch computes on {threads} thread(s), as each of several ranks would. "
+            "Set OMP_NUM_THREADS to choose the number, and to have it hold for building the model too."
+        )

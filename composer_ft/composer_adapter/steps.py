@@ -19,7 +19,7 @@ from composer_ft.session import NullSession, Session
 
 
 class Steps:
-    """Those of one trainer. On a single rank that is not rank-invariant, it leaves them as Composer has them."""
+    """Fits the ranks' teamwork into one trainer's steps. It leaves a single rank alone, unless that is invariant."""
 
     def __init__(self, state: State, session: Session | NullSession, fit: ComposerFitState, is_invariant: bool) -> None:
         self._state = state

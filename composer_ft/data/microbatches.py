@@ -23,7 +23,7 @@ class Microbatches(NamedTuple):
     """The number of microbatches in the global batch."""
 
 
-def run_of(rank: int, ranks: int, total: int) -> range:
+def dealt_to(rank: int, ranks: int, total: int) -> range:
     """The indices of a rank's microbatches. Rank 0 always has the first, and no rank has more than it."""
     return range(-(-rank * total // ranks), -(-(rank + 1) * total // ranks))
 
@@ -33,7 +33,7 @@ def positions_to_read(batch: range, cut: Cut, rank: int, ranks: int) -> range:
     if cut.reads_all:
         return batch
     total = count_in(batch, cut)
-    run = run_of(rank, ranks, total) or range(total - 1, total)
+    run = dealt_to(rank, ranks, total) or range(total - 1, total)
     return batch[run.start * cut.size : run.stop * cut.size]
 
 

@@ -14,6 +14,7 @@ ELASTIC_SINCE = "COMPOSER_FT_ELASTIC_SINCE"
 """Environment variables. The last is set by an elastic launcher alone, to the Unix time at which it began."""
 ALIVE = "alive"
 LEAVE = "leave"
+REGROUPING = "regrouping"
 PLACES = "places.json"
 """Files in the folder."""
 
@@ -30,6 +31,11 @@ def show_life() -> None:
 def ask_to_leave() -> None:
     """Have an elastic launcher end with its ranks, where it would start them again."""
     _touch(LEAVE)
+
+
+def is_regrouping() -> bool:
+    """Whether an elastic launcher has sent the signal itself, to start the ranks again with other machines."""
+    return is_elastic() and Path(os.environ[FOLDER], REGROUPING).exists()
 
 
 def take_a_place() -> None:

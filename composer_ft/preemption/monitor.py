@@ -16,6 +16,7 @@ from composer_ft.storage.backend import Backend
 from composer_ft.utils.coordinator import Coordinator
 
 _STOP_FILE = "the stop file"
+_NEW_MACHINE = "a machine that joins"
 _TIME_LIMIT = "the time limit"
 Shield = Callable[[Callable[[], Collection[signal.Signals]]], contextlib.AbstractContextManager[None]]
 """Keeps the signals that a function names from the data loaders' workers, within a block."""
@@ -191,7 +192,7 @@ class PreemptionMonitor:
     def _request(self, is_out_of_time: bool, may_wait: bool) -> str | None:
         has_stop_file = self._stop_file is not None and self._stop_file.is_there(may_wait)
         if self._handler.received is not None:
-            return self._handler.received.name
+            return _NEW_MACHINE if launcher_link.is_regrouping() else self._handler.received.name
         if self._spot is not None and self._spot.stop_reason:
             return self._spot.stop_reason
         if has_stop_file:

@@ -35,7 +35,7 @@ class Keeper:
         self._obstacle: str | None = None
         """Why no further step of this fit can be saved. All ranks know it."""
         self._own_obstacle: str | None = None
-        self._named: set[str] = {replicas.ATTRIBUTES}  # Those that matter are named from within a microbatch.
+        self._named: set[str] = set()
         self._count = 0
         self._collectives = 0
         self._began = time.monotonic()
@@ -89,7 +89,7 @@ class Keeper:
             self._kept = [step]
         if not self._steps.was_scheduled and self._count > _FIRST_STEPS:
             self._cost += time.thread_time() - began
-        if self._is_too_dear():
+        if self._costs_too_much():
             self._own_obstacle = f"reading its state would cost {1000 * self._cost / self._count:.0f} ms a step"
 
     def keep_too(self, rollback: Rollback) -> None:
@@ -119,7 +119,7 @@ class Keeper:
         except Exception as error:
             self._own_obstacle = f"its state cannot be read at every step ({type(error).__name__}: {error})"
 
-    def _is_too_dear(self) -> bool:
+    def _costs_too_much(self) -> bool:
         """Who asks for ``rank_invariant`` wants this at any price. Plain DDP must not get slower unasked."""
         allowed = max(_FREE_SECONDS * self._count, _MOST_OF_A_STEP * (time.monotonic() - self._began))
         return not self._replicas.is_invariant and self._count >= _STEPS_TO_JUDGE_BY and self._cost > allowed

@@ -147,6 +147,8 @@ def test_a_run_shrinks_and_grows_and_ends_on_the_bits_of_one_rank(machines, vict
     agents.append(machines.start())
     machines.wait_for_steps_on(2)
     machines.finish(*agents)
+    status = CliRunner().invoke(main, ["status", "--json", str(machines.place / "run")]).output
+    assert ("a machine that joins" in status) == ("TORCH_DISABLE_SHARE_RDZV_TCP_STORE" not in machines.environment)
     assert "Ranks over time: 1, 2, 1, 2." in CliRunner().invoke(main, ["status", str(machines.place / "run")]).output
 
 

@@ -41,6 +41,18 @@ def test_a_second_copy_trains_nothing_and_names_the_holder(folder, notices):
     assert f"in use by process {os.getpid()} on {os.uname().nodename}" in message
 
 
+def test_a_second_copy_is_not_told_that_it_has_left_out_a_fit(folder):
+    def second_copy():
+        trainer = parts.trainer(folder)
+        with pytest.raises(Preempted):
+            fit(trainer)
+        trainer.close()
+
+    copy = At(3, lambda: on_ranks(1, lambda: parts.warned(second_copy))[0])
+    fit(parts.trainer(folder, copy, save_interval="1ba", save_in_background=False))
+    assert copy.result == (None, [])
+
+
 def test_all_ranks_of_a_second_copy_exit_75(folder):
     copy = At(3, lambda: exit_codes(2, lambda: fit(parts.trainer(folder))))
     fit(parts.trainer(folder, copy))

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from composer_ft.data.microbatches import run_of
+from composer_ft.data.microbatches import dealt_to
 from composer_ft.torch_utils.tree_sum import Scratch, TreeSum
 from tests import parts
 from tests.ranks import on_ranks
@@ -47,7 +47,7 @@ def test_three_ranks_give_the_same_bits_and_strides():
     scratch = Scratch()
 
     def over_ranks(total):
-        runs = [run_of(rank, 3, total) for rank in range(3)]
+        runs = [dealt_to(rank, 3, total) for rank in range(3)]
         return added(total, runs[torch.distributed.get_rank()]).over_ranks(PARAMETERS, {0, 1, 2}, runs, scratch)
 
     for sums in on_ranks(3, lambda: [over_ranks(total) for total in range(1, 20)]):

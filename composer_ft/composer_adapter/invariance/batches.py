@@ -10,7 +10,7 @@ import torch
 from composer.core import DataSpec
 
 from composer_ft.composer_adapter.internals.steps import has_batch_transforms
-from composer_ft.data.microbatches import Cut, Microbatches, run_of
+from composer_ft.data.microbatches import Cut, Microbatches, dealt_to
 from composer_ft.torch_utils.equality import cheap_digest
 from composer_ft.torch_utils.internals.state import version_of
 from composer_ft.utils import patching
@@ -52,7 +52,7 @@ class Dealer:
     @property
     def runs(self) -> list[range]:
         """Each rank's leaves."""
-        return [run_of(rank, self._ranks, self.total) for rank in range(self._ranks)]
+        return [dealt_to(rank, self._ranks, self.total) for rank in range(self._ranks)]
 
     @property
     def first_part(self) -> Any:
@@ -118,7 +118,7 @@ class Dealer:
 
     def _own(self, parts: list[Any], total: int) -> list[Any]:
         assert self.cut is not None
-        run = run_of(self._rank, self._ranks, total)
+        run = dealt_to(self._rank, self._ranks, total)
         return parts[run.start : run.stop] if self.cut.reads_all else parts if run else []
 
     def _deal(self, batch: Any, size: int) -> list[Any]:
@@ -133,10 +133,10 @@ class Dealer:
         if not is_as_read and not self.cut.reads_all:
             self._on_changed_batch()
         self.total = len(parts) if self.cut.reads_all else read.total
-        run = run_of(self._rank, self._ranks, self.total)
+        run = dealt_to(self._rank, self._ranks, self.total)
         own = self._own(parts, self.total)
         # All ranks make equally many passes, or a hook or a layer that uses a collective would wait for ever.
-        idle = max(len(run_of(0, self._ranks, self.total)) - len(own), 0)
+        idle = max(len(dealt_to(0, self._ranks, self.total)) - len(own), 0)
         self._counted = own
         self._idle = [copy.deepcopy(parts[-1]) for _ in range(idle)]
         self.leaves = [*(run[min(place, len(run) - 1)] for place in range(len(own))), *[None] * idle]

@@ -99,7 +99,7 @@ def watching_a_microbatch(state: State, objects: TrainerObjects, causes: list[st
 def _carried_over(names: list[str]) -> list[str]:
     cause = (
         f"a microbatch changes {first_few(names)}, and a rank sees only its own: if training depends on that, "
-        "change it once a step, as in a callback's batch_end"
+        "do without it, or change it once a step, as in a callback's batch_end"
     )
     return [cause] if names else []
 

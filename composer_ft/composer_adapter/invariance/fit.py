@@ -140,7 +140,7 @@ class Invariance:
         self._microbatches += 1
         if self._microbatches > 1:  # The first may fill caches.
             self._microbatch.enter_context(causes.watching_the_buffers(self._state.model, self._found))
-            if self._microbatches.bit_count() == 1:  # Ever more rarely, as this look is dear.
+            if self._microbatches.bit_count() == 1:  # Ever more rarely, as it reads all the state.
                 self._microbatch.enter_context(causes.watching_a_microbatch(self._state, self._objects, self._found))
         key = self._seed("microbatch", self._rounds, *_place_of(self.dealer.leaves, self._passes.done))
         self._microbatch.enter_context(branched(self._generators, key))
