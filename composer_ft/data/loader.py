@@ -4,6 +4,7 @@ import contextlib
 import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 from composer_ft.data.microbatches import Cut, Microbatches, count_in, positions_to_read
 from composer_ft.data.mixture import Mixture, map_style_length
 from composer_ft.data.order import derive, mix, permuted
-from composer_ft.data.own_generators import DataGenerators
+from composer_ft.data.own_generators import OwnGenerators
 from composer_ft.data.workers import inner_loader
 from composer_ft.torch_utils import rng
 from composer_ft.torch_utils.distributed import global_rank, world_size
@@ -232,43 +233,39 @@ class _Reader(torch.utils.data.Dataset[Any]):
         self.shuffle = shuffle
         self.seed = seed
         self.length = len(dataset)
-        self._generators = DataGenerators(())
-        self._has_searched = False
+        self._generators: dict[int, OwnGenerators] = {}
+        """By the id of a dataset or of ``collate``."""
 
     def __getitem__(self, share: _Share) -> Any:
-        if share.microbatches is None or self._has_searched:
-            return self._read(share)
-        self._has_searched = True
-        before = self._generators = DataGenerators((self.dataset, self.collate))
-        batch = self._read(share)
-        # The first call may have made one, as in Hugging Face's collators.
-        self._generators = DataGenerators((self.dataset, self.collate))
-        return batch if self._generators.all == before.all else self._read(share)
-
-    def _read(self, share: _Share) -> Any:
         # Find all samples first: between reads, this arithmetic would run on cold caches.
         picks = self._picks(share)
-        with rng.preserved(self._generators.all) if get_worker_info() is None else contextlib.nullcontext():
+        with rng.preserved() if get_worker_info() is None else contextlib.nullcontext():
+            if share.microbatches is not None:
+                return self._microbatches(picks, *share.microbatches)
             samples = []
             for dataset, index, key in picks:
-                self._seed(key)
+                rng.seed_cpu_generators(key)
                 samples.append(dataset[index])
-            if share.microbatches is None:
-                return self._collated(samples, picks[0][2])
-            size, total = share.microbatches
-            # Copies, as a collate_fn may take its samples apart.
-            together = self._collated(list(map(copy.copy, samples)), picks[0][2]) if len(samples) > size else None
-            starts = range(0, len(samples), size)
-            parts = [self._collated(samples[start : start + size], picks[start][2]) for start in starts]
-            return Microbatches(parts, together, total)
+            rng.seed_cpu_generators(derive("collate", picks[0][2]))
+            return self.collate(samples)
 
-    def _collated(self, samples: list[Any], key: int) -> Any:
-        self._seed(derive("collate", key))
-        return self.collate(samples)
+    def _microbatches(self, picks: list[tuple[Any, int, int]], size: int, total: int) -> Microbatches:
+        samples = [self._seeded(dataset, partial(dataset.__getitem__, index), key) for dataset, index, key in picks]
 
-    def _seed(self, key: int) -> None:
-        rng.seed_cpu_generators(key)
-        self._generators.seed(key)
+        def collated(start: int, stop: int) -> Any:
+            def collate() -> Any:
+                # Copies, as a collate_fn may take its samples apart.
+                return self.collate(list(map(copy.copy, samples[start:stop])))
+
+            return self._seeded(self.collate, collate, derive("collate", picks[start][2]))
+
+        together = collated(0, len(samples)) if len(samples) > size else None
+        return Microbatches([collated(start, start + size) for start in range(0, len(samples), size)], together, total)
+
+    def _seeded(self, holder: Any, work: Callable[[], Any], key: int) -> Any:
+        if id(holder) not in self._generators:
+            self._generators[id(holder)] = OwnGenerators(holder)
+        return self._generators[id(holder)].call(work, key)
 
     def _picks(self, share: _Share) -> list[tuple[Any, int, int]]:
         """Each sample's dataset and index, and the key of its randomness."""

@@ -32,6 +32,7 @@ from tests.parts import warned
 from tests.ranks import on_ranks
 
 SCRIPTS = {}
+IN_A_GLOBAL = random.Random(1)
 
 
 def script(function):
@@ -218,12 +219,21 @@ class Jittered(parts.Numbered):
     def __init__(self):
         super().__init__(34)
         self.twins = [np.random.default_rng(1), np.random.default_rng(1)]
-        self.others = [random.Random(), np.random.RandomState(1)]
+        self.others = [random.Random(), np.random.default_rng(2), np.random.RandomState(1)]
 
     def __getitem__(self, index):
         inputs, target = super().__getitem__(index)
         (noise,) = {generator.random() for generator in self.twins}
         return inputs + noise + sum(generator.random() for generator in self.others), target
+
+
+class Late(parts.Numbered):
+    generator = None
+
+    def __getitem__(self, index):
+        self.generator = self.generator or random.Random(1)
+        inputs, target = super().__getitem__(index)
+        return inputs + self.generator.random(), target
 
 
 class NoisyCollate:
@@ -241,7 +251,7 @@ class Noise(nn.Module):
         self.generator = torch.Generator().manual_seed(1)
 
     def forward(self, inputs):
-        return inputs + torch.rand(inputs.shape, generator=self.generator)
+        return inputs + torch.rand(inputs.shape, generator=self.generator) * IN_A_GLOBAL.random()
 
 
 class Scales(Callback):
@@ -258,7 +268,9 @@ class Scales(Callback):
 @script
 def generators_of_their_own(folder):
     net = ending_in(Noise())
-    loader = ResumableLoader(Jittered(), 14, collate_fn=NoisyCollate(), num_workers=int(dist.get_world_size() == 1))
+    torch.nn.utils.weight_norm(net.module[0])
+    mixture = Mixture({"a": Jittered(), "b": Late(9)}, {"a": 9, "b": 1})
+    loader = ResumableLoader(mixture, 14, collate_fn=NoisyCollate(), num_workers=int(dist.get_world_size() == 1))
     held_out = ResumableLoader(Jittered(), 14, collate_fn=NoisyCollate())
     return fit(net, loader, Scales(), eval_dataloader=held_out, eval_interval="2ba", folder=folder)
 
@@ -318,7 +330,7 @@ class Regresses(ComposerClassifier):
         return {type(metric).__name__: metric for metric in metrics}
 
     def update_metric(self, batch, outputs, metric):
-        metric.update(outputs[:, 0], batch[0][:, 0])
+        (metric if len(outputs) % 2 else metric.update)(outputs[:, 0], batch[0][:, 0])
 
 
 def test_metrics_of_any_kind_give_the_scores_of_a_single_process():

@@ -1,6 +1,7 @@
 """Find what would still make a run's bits depend on the number of ranks, and name it with its fix."""
 
 import contextlib
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -64,7 +65,10 @@ def batch_editors(state: State) -> list[str]:
 def own_generators(state: State, objects: TrainerObjects, spec: DataSpec) -> list[Any]:
     """The random generators, other than the global ones, that a microbatch may draw from."""
     of_the_model = [node.value for _, node in objects.model if fields.is_generator(node.value)]
-    others = generators_in([spec.microbatch_transforms, *state.algorithms, *_users(state.callbacks)]).values()
+    hooks = [*state.algorithms, *_users(state.callbacks)]
+    kinds = {base for part in (*state.model.modules(), *hooks) for base in type(part).__mro__}
+    methods = (method for kind in filter(fields.is_user_defined, kinds) for method in vars(kind).values())
+    others = generators_in([spec.microbatch_transforms, *hooks, *filter(inspect.isfunction, methods)]).values()
     return list({id(generator): generator for generator in (*of_the_model, *others)}.values())
 
 
@@ -116,7 +120,17 @@ def _carried(state: State, objects: TrainerObjects) -> dict[str, Any]:
         path, _, kind = key.partition("/")[2].rpartition(":")
         names = (name for name in changed if name == fields.CONTENT or not str(name).startswith("composer_ft"))
         found |= {(path if name == fields.CONTENT else f"{kind}.{name}"): outline(changed[name]) for name in names}
-    return found
+    return {name: found[name] for name in sorted(found.keys() - _recomputed(state.model))}
+
+
+def _recomputed(model: torch.nn.Module) -> set[str]:
+    """The attributes that ``weight_norm``, ``spectral_norm`` and ``prune`` set anew before each forward pass."""
+    return {
+        f"{type(module).__name__}.{name.rpartition('_')[0]}"
+        for module in model.modules()
+        for name, _ in module.named_parameters(recurse=False)
+        if name.endswith(("_g", "_orig"))
+    }
 
 
 def _users(callbacks: Iterable[Callback]) -> list[Callback]:

@@ -153,6 +153,7 @@ class Invariance:
         if not passes.is_complete:
             return {}
         self._passes = None
+        self._seed("metrics", self._rounds)
         losses, found = passes.finish(exchange, scratch, self._found)
         self._found.clear()
         for cause in found:
@@ -228,6 +229,7 @@ class _Scoring:
         dealer = self._dealer
         states = zip(dealer.leaves, [*self._states, self.sum.take()], strict=True)
         by_rank = self._exchange([of_microbatch for leaf, of_microbatch in states if leaf is not None])
+        self._seed("metrics", self._earlier)
         self.sum.add(of_microbatch for of_rank in by_rank for of_microbatch in of_rank)
         self._states = []
         self._is_within_a_microbatch = False
