@@ -110,6 +110,7 @@ def test_a_guarded_run_is_exact_under_kills(tmp_path, full_sweep):
         test.sweep()
 
 
+@pytest.mark.slow
 def test_sharded_ranks_decide_together(tmp_path):
     def script(folder, probe):
         return guarded_script(folder, probe, **parts.fsdp2())

@@ -52,6 +52,7 @@ class KeepsATime(Log):
         return {"every": Time.from_timestring("3ba")}
 
 
+@pytest.mark.slow
 def test_verify_loads_composers_values_in_a_process_of_its_own(folder):
     script(folder, KeepsATime())
     result = subprocess.run([sys.executable, "-m", "composer_ft", "verify", folder, "--load"], capture_output=True)

@@ -24,6 +24,7 @@ def last_state(folder):
     return torch.load(folder / "latest-rank0.pt", weights_only=False)["state"]
 
 
+@pytest.mark.slow
 def test_the_digits_learn_survive_a_kill_and_then_train_nothing(tmp_path, notices):
     straight = run(tmp_path / "straight").output
     accuracies = [float(value) for value in re.findall(r"held_out MulticlassAccuracy (\S+)", straight)]

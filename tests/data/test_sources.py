@@ -48,7 +48,7 @@ def script_for(name, workers, files, tier):
 
 
 LIKE_ANOTHER_WITH_WORKERS = {
-    *("LitData, combined", "torchdata, weighted", "torchdata, datasets stream", "DataLoader, lazy sampler"),
+    *("LitData", "LitData, combined", "torchdata, weighted", "torchdata, datasets stream", "DataLoader, lazy sampler"),
     *("datasets, map", "datasets, filtered stream", "stream with a shuffle buffer", "DataLoader, sampler with memory"),
 }
 # The first launch saves the epoch's last batch. The second only ends the epoch, and saves again.

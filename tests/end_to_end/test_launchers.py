@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from composer.utils import dist, get_free_tcp_port
 
@@ -25,6 +26,7 @@ def train(folder, *callbacks):
     return parts.weights(trainer), log.steps
 
 
+@pytest.mark.slow
 def test_a_run_stopped_under_composer_goes_on_under_torchrun_on_two_nodes(tmp_path):
     def start(launcher, *options, stage):
         address = ["--master_addr", "127.0.0.1", "--master_port", port]

@@ -108,7 +108,9 @@ def cell(kernel, folder):
     return kernel.run
 
 
-@pytest.mark.parametrize(("name", "pictures"), [("fault_and_cure", 1), ("preemption", 0)])
+@pytest.mark.parametrize(
+    ("name", "pictures"), [("fault_and_cure", 1), pytest.param("preemption", 0, marks=pytest.mark.slow)]
+)
 def test_a_notebook_runs_and_its_assertions_hold(kernel, name, pictures):
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
     nbformat.validate(notebook)

@@ -52,6 +52,7 @@ def test_killed_at_each_request_that_changes_the_bucket(tmp_path, bucket, full_s
     assert test.sweep(test.points() if full_sweep else within_saves[::every]) > 6
 
 
+@pytest.mark.slow
 def test_shards_of_ranks_that_share_no_disk_survive_kills_and_a_flaky_store(tmp_path, bucket):
     for number, fault in enumerate((500, 503, "cut_request", "cut_response", "drop_answer")):
         bucket.proxy.inject(fault, times=None, rate=0.015, seed=number)

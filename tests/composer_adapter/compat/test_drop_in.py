@@ -279,6 +279,7 @@ def test_a_save_outside_a_fit_holds_the_present_weights_as_on_composer(tmp_path)
     assert ours[1] == 1 + theirs[1]
 
 
+@pytest.mark.slow
 def test_saves_outside_a_fit_replay_exactly_wherever_a_kill_comes(tmp_path, full_sweep):
     test = KillTest(edits_between_fits, tmp_path)
     kills = [kill for kill in test.points() if kill.at in ("file", "write", "exit")]
