@@ -63,14 +63,10 @@ def branched(generators: Sequence[Any], key: int) -> contextlib.AbstractContextM
 
 @contextlib.contextmanager
 def _seeded(generators: Sequence[Any], seeds: Sequence[int]) -> Iterator[None]:
-    states = list(map(rng.generator_state, generators))
-    for generator, seed in zip(generators, seeds, strict=True):
-        rng.seed_generator(generator, seed)
-    try:
+    with rng.generators_preserved(generators):
+        for generator, seed in zip(generators, seeds, strict=True):
+            rng.seed_generator(generator, seed)
         yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            rng.set_generator_state(generator, state)
 
 
 def _digest(generator: Any) -> int:

@@ -65,11 +65,20 @@ def seed_cpu_generators(seed: int) -> None:
 def preserved(generators: Iterable[Any] = ()) -> Iterator[None]:
     """Undo whatever the block draws from the global generators, or from ``generators``."""
     before = global_state()
+    with generators_preserved(generators):
+        try:
+            yield
+        finally:
+            set_global_state(before)
+
+
+@contextlib.contextmanager
+def generators_preserved(generators: Iterable[Any]) -> Iterator[None]:
+    """The same for ``generators`` alone."""
     states = [(generator, generator_state(generator)) for generator in generators]
     try:
         yield
     finally:
-        set_global_state(before)
         for generator, state in states:
             set_generator_state(generator, state)
 

@@ -168,12 +168,12 @@ class Invariance:
         self, trainer: composer.Trainer, evaluator: Evaluator, metrics: Mapping[str, Metric]
     ) -> Iterator[None]:
         dealer = self._dealer_for(evaluator.dataloader, [])
-        generators = causes.own_generators(self._state, self._objects, evaluator.dataloader)
         self._evaluating = dealer
         let_sync(metrics)
         try:
             with rng.preserved(), contextlib.ExitStack() as patches:
                 if dealer.cut is not None:
+                    generators = causes.own_generators(self._state, self._objects, evaluator.dataloader)
                     around = patches.enter_context(contextlib.ExitStack())
                     seed = functools.partial(self._seed_for_scores, around, generators)
                     scoring = _Scoring(dealer, metrics, Exchange(self._coordinator), seed)
