@@ -5,7 +5,7 @@ arguments, except ``context``, which receives the ``Context``. It raises ``BadAr
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,10 @@ class Context:
     max_seq_len: int | None
     will_be_sharded: bool = False
     """Whether FSDP takes the model next, so that it may be built without weights."""
+    is_legacy: bool = False
+    """Whether the run began in edition 1, and so must read its data and build its model as that did."""
+    notes: list[str] = field(default_factory=list)
+    """What ``plan`` and the log say of the component: all that it drops, cuts or alters, with counts."""
     tokenizer: Any = None
     collate: Callable[[list[Any]], Any] | None = None
     """Makes the model's batch from rows of any dataset."""
