@@ -1,27 +1,27 @@
 """Read a curriculum file with its overrides, and remember where each value came from."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
+from composer_ft.curriculum.config.interpolation import (
+    MAX_CHARACTERS,
+    MAX_DEPTH,
+    MAX_VALUES,
+    Keys,
+    Unresolvable,
+    as_key,
+    resolve,
+)
 from composer_ft.errors import CurriculumError
 from composer_ft.utils import tree
 
-Keys = tuple[str | int, ...]
-"""The path to a value in the file, such as ``("stages", 0, "duration")``."""
-
 MAX_BYTES = 1 << 20
-MAX_VALUES = 100_000
-"""With aliases expanded."""
-MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,12 @@ def read(path: Path, overrides: Sequence[str] = ()) -> Source:
     for override in overrides:
         places = _override(values, places, override)
     try:
-        return Source(path, OmegaConf.to_container(OmegaConf.create(values), resolve=True), places)
-    except OmegaConfBaseException as error:
-        keys = tuple(_as_key(key) for key in re.findall(r"[^.\[\]]+", error.full_key or ""))
-        raise Source(path, {}, places).error(keys, str(error).splitlines()[0]) from None
+        return Source(path, resolve(values), places)
+    except Unresolvable as error:
+        keys = error.keys
+        while keys and keys not in places:  # The rest lies in what the interpolation stands for.
+            keys = keys[:-1]
+        raise Source(path, {}, places).error(keys, str(error)) from None
 
 
 def _parse(content: bytes | str, name: str) -> tuple[Any, dict[Keys, str]]:
@@ -99,6 +101,8 @@ def _parse(content: bytes | str, name: str) -> tuple[Any, dict[Keys, str]]:
             cause = f"{cause}. A value that begins with * needs quotes"
         if error.context == "while parsing a flow mapping" and "'{'" in str(error.problem):
             cause = f"{cause}. Between braces, a value with ${{...}} needs quotes"
+        if "'`'" in str(error.problem):
+            cause = f"{cause}. Remove Markdown's ``` lines, or put a value that begins with ` in quotes"
         if isinstance(content, bytes) and ":\N{NO-BREAK SPACE}".encode() in content:
             cause = f"{cause}. The file has a no-break space after a colon, where YAML needs a plain one"
         raise CurriculumError(f"{name}{line}: {cause}") from None
@@ -106,7 +110,7 @@ def _parse(content: bytes | str, name: str) -> tuple[Any, dict[Keys, str]]:
         raise CurriculumError(f"{name}: is nested more than {MAX_DEPTH} levels deep") from None
     except CurriculumError:
         raise
-    except (YAMLError, ValueError) as error:
+    except (YAMLError, ValueError, KeyError) as error:
         raise CurriculumError(f"{name}: is not YAML in UTF-8 or UTF-16: {str(error).splitlines()[0]}") from None
 
 
@@ -114,14 +118,19 @@ def _lines_of(root: Node, name: str) -> dict[Keys, str]:
     """Find each value's line. This expands the aliases, so it is also where too many of them are refused."""
     places: dict[Keys, str] = {}
     waiting: list[tuple[Keys, Node]] = [((), root)]
+    characters = 0
     for keys, node in waiting:
+        place = places.get(keys[:1], name)  # A deeper line may be the anchor's, and not the alias's.
+        characters += len(node.value) if isinstance(node, ScalarNode) else 0
         if len(waiting) > MAX_VALUES:
-            raise CurriculumError(f"{name}: has more than {MAX_VALUES:,} values, with its aliases expanded")
+            raise CurriculumError(f"{place}: has more than {MAX_VALUES:,} values, with its aliases expanded")
+        if characters > MAX_CHARACTERS:
+            raise CurriculumError(f"{place}: has more than {MAX_CHARACTERS:,} characters, with its aliases expanded")
         if len(keys) > MAX_DEPTH:
             raise RecursionError
         children: list[tuple[str | int, Node, Node]] = []
         if isinstance(node, MappingNode):
-            children = [(str(key.value), key, child) for key, child in node.value]
+            children = [(_key_text(key, name), key, child) for key, child in node.value]
         elif isinstance(node, SequenceNode):
             children = [(index, child, child) for index, child in enumerate(node.value)]
         for key, marked, child in children:
@@ -130,13 +139,22 @@ def _lines_of(root: Node, name: str) -> dict[Keys, str]:
     return places
 
 
+def _key_text(key: Node, name: str) -> str:
+    if not isinstance(key, ScalarNode):
+        cause = "a key cannot be a list or a map. A value that begins with {{ needs quotes"
+        raise CurriculumError(f"{name}:{key.start_mark.line + 1}: {cause}")
+    return str(key.value)
+
+
 def _override(values: dict[str, Any], places: dict[Keys, str], override: str) -> dict[Keys, str]:
     """Apply one ``key=value`` to ``values``, and return the new places."""
     place = f"override {override!r}"
     dotted, is_pair, text = override.partition("=")
-    keys = tuple(_as_key(key) for key in dotted.strip().split("."))
+    keys = tuple(as_key(key) for key in dotted.strip().split("."))
     if not is_pair or "" in keys:
         raise CurriculumError(f"{place}: write it as key=value, such as stages.0.duration=2ep")
+    if len(keys) > MAX_DEPTH:
+        raise CurriculumError(f"{place}: is nested more than {MAX_DEPTH} levels deep")
     places = {inner: line for inner, line in places.items() if inner[: len(keys)] != keys} | {keys: place}
     holder: Any = values
     for depth, key in enumerate(keys):
@@ -153,7 +171,3 @@ def _override(values: dict[str, Any], places: dict[Keys, str], override: str) ->
             places[keys[: depth + 1]] = place
         holder = container[key]
     return places
-
-
-def _as_key(key: str) -> str | int:
-    return int(key) if key.isascii() and key.isdigit() else key

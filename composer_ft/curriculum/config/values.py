@@ -1,14 +1,20 @@
 """The types of a curriculum's values. Each accepts the usual spellings, and normalises them to one."""
 
+import errno
 import math
+import os
 import re
 import unicodedata
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from composer_ft.ledger.time import Span
+from composer_ft.storage.registry import is_url
 from composer_ft.utils.parsing import seconds_in, training_time
+
+_LONGEST_FILE_NAME = 255
 
 
 def _time_in(*units: str, or_word: str | None = None) -> BeforeValidator:
@@ -47,6 +53,29 @@ def _time_hint(text: str, units: tuple[str, ...]) -> str:
 
 def _text(value: Any) -> Any:
     return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError(f"{text!r:.60} holds a NUL character. Between double quotes, a backslash is written twice")
+    return text
+
+
+def _possible_path(text: str) -> str:
+    """Refuse a path at which nothing could ever be made. Whether it may be written shows when that is tried."""
+    if is_url(text):
+        return text
+    try:
+        Path(text).expanduser().stat()
+    except RuntimeError:
+        raise ValueError(f"{text!r:.60} begins with the home folder of an unknown user") from None
+    except OSError as error:
+        # The system stops at the first part that is missing, and so may not have seen a long one.
+        if any(len(os.fsencode(part)) > _LONGEST_FILE_NAME for part in Path(text).parts):
+            raise ValueError(f"{text!r:.60} has a part of more than {_LONGEST_FILE_NAME} bytes") from None
+        if error.errno in (errno.ENAMETOOLONG, errno.ENOTDIR, errno.ELOOP):
+            raise ValueError(f"{text!r:.60} cannot be a path: {error.strerror}") from None
+    return text
 
 
 def _name(value: Any) -> Any:
@@ -98,7 +127,11 @@ def _microbatch(value: Any) -> Any:
     return int(value)
 
 
-Text = Annotated[str, Field(min_length=1), BeforeValidator(_text, json_schema_input_type=str | int)]
+Text = Annotated[
+    str, Field(min_length=1), BeforeValidator(_text, json_schema_input_type=str | int), AfterValidator(_without_nul)
+]
+Location = Annotated[Text, AfterValidator(_possible_path)]
+"""A path to write to, relative to the working directory, or an object store's URL."""
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_name, json_schema_input_type=str | int)]
 Names = Annotated[list[Name], BeforeValidator(one_or_many, json_schema_input_type=list[str] | str)]
 Duration = Annotated[str, _time_in("ep", "ba", "sp", "tok")]
