@@ -3,12 +3,29 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 import time
 import warnings
 from collections.abc import Iterable
 
 from composer_ft.errors import ResumeWarning
+
+# All but the tab and the newline; what reverses the direction of text; and the bytes of a file name that are no UTF-8.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def escape_controls(text: str) -> str:
+    """Spell out a message's control characters, so that a name in it cannot steer the terminal. Its lines stay."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def _escape_record(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if _CONTROLS.search(message):
+        record.msg = escape_controls(message)
+        record.args = ()
+    return True
 
 
 class _UntilLoggingIsConfigured(logging.Handler):
@@ -21,6 +38,7 @@ class _UntilLoggingIsConfigured(logging.Handler):
 
 
 log = logging.getLogger("composer_ft")
+log.addFilter(_escape_record)
 log.addHandler(_UntilLoggingIsConfigured())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
@@ -44,7 +62,7 @@ def log_info(message: str, any_rank: bool = False) -> None:
 
 def warn(message: str) -> None:
     """Give a ``ResumeWarning``."""
-    warnings.warn(message, ResumeWarning, stacklevel=2)
+    warnings.warn(escape_controls(message), ResumeWarning, stacklevel=2)
 
 
 def first_few(names: Iterable[str], most: int = 5) -> str:
