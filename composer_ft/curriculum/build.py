@@ -1,10 +1,10 @@
 """Build the component that a curriculum names, and turn a failure into an error with the file's line."""
 
+import contextlib
 import importlib
 import inspect
 import re
 import sys
-import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -30,15 +30,15 @@ _BASE_CLASSES: dict[str, type] = {
 }
 _REQUIREMENTS = {
     "sklearn": "scikit-learn",
-    "transformers": '"transformers<4.54"',
-    "datasets": '"datasets<5"',
-    "peft": '"peft<0.17"',
+    "transformers": "transformers",
+    "datasets": "datasets",
+    "peft": "peft",
     "streaming": '"mosaicml-streaming<0.14"',
 }
 _OFFERED_TO_USERS = ("tokenizer", "max_seq_len")
 _BOOLEANS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
-_NUMBER_TYPES = {"int", "float", "NoneType", "None", "Optional", "|"}
-_TEXT_ARGUMENTS = ("path", "paths", "data_files", "local", "remote", "pretrained", "prompts", "labels", "classes")
+_NUMBER_TYPES = {"int", "float"}
+_TEXT_TYPES = {"str", "Literal", "Path", "Any"}
 
 
 def build(
@@ -105,30 +105,70 @@ def _arguments(
     return offered | given
 
 
+def as_numbers(value: Any) -> Any:
+    """Turn each text that spells a number into that number, also within lists. All else stays as it is.
+
+    Example:
+        >>> as_numbers(["0.9", "8", "auto"])
+        [0.9, 8, 'auto']
+    """
+    return tree.mapped(value, lambda path, leaf: _as_number(leaf))
+
+
+def _as_number(value: Any) -> Any:
+    if isinstance(value, str):
+        for convert in (int, float):
+            with contextlib.suppress(ValueError):
+                return convert(value)
+    return value
+
+
 def _coerce(name: str, value: Any, parameter: inspect.Parameter | None) -> Any:
     """Convert a value to its parameter's type. Composer knows neither ``10 ep`` nor ``1e3``, and ``no`` is true."""
-    annotation = parameter and parameter.annotation
-    types = _type_names(annotation)
-    if isinstance(value, str) and "bool" in types and "str" not in types:
+    if parameter is None:
+        return value  # It is passed on to a library, and nothing says what it means there.
+    types = _type_names(parameter)
+    if isinstance(value, str) and value.startswith("(") and "tuple" in types:
+        raise BadArgument(name, f"must be a list. Did you mean [{value.strip('()')}]?")
+    if "Mapping" in types and "str" in types and not isinstance(value, dict):
+        return value  # The map's keys, without their values.
+    value = tree.mapped(value, lambda path, leaf: _coerce_leaf(name, leaf, types))
+    return tree.mapped(value, _respell_time) if _takes_a_time(parameter, types) else value
+
+
+def _coerce_leaf(name: str, value: Any, types: set[str]) -> Any:
+    may_be_text = bool(types & _TEXT_TYPES) and "Time" not in types  # A time has a unit, so a bare number is none.
+    if not types or (types & _NUMBER_TYPES and not may_be_text):
+        value = _as_number(value)
+    if isinstance(value, str) and "\0" in value and re.search("file|folder|path|dir", name):
+        raise BadArgument(name, f"{value!r:.60} holds a NUL character, which no path can")
+    if isinstance(value, float) and value.is_integer() and "int" in types and "float" not in types:
+        return int(value)
+    if not isinstance(value, str) or types & _TEXT_TYPES:
+        return value
+    if "bool" in types:
         if value.lower() not in _BOOLEANS:
             raise BadArgument(name, f"must be true or false, not {value!r}")
         return _BOOLEANS[value.lower()]
-    if isinstance(value, float) and value.is_integer() and "int" in types and "float" not in types:
-        return int(value)
-    if isinstance(value, str) and types & {"int", "float"} and types <= _NUMBER_TYPES:
-        try:
-            return int(value) if value.strip().isdigit() else float(value)
-        except ValueError:
-            raise BadArgument(name, f"must be a number, such as 0.1, not {value!r}") from None
-    if isinstance(value, str) and value.startswith("(") and "tuple" in str(annotation).lower():
-        raise BadArgument(name, f"must be a list. Did you mean [{value.strip('()')}]?")
-    return value if name in _TEXT_ARGUMENTS else tree.mapped(value, _respell_time)
+    if types & _NUMBER_TYPES:
+        raise BadArgument(name, f"must be a number, such as 0.1, not {value!r}")
+    return value
 
 
-def _type_names(annotation: Any) -> set[str]:
-    if isinstance(annotation, str):
-        return set(re.findall(r"[^\s\[\]]+", annotation))
-    return {getattr(member, "__name__", "") for member in typing.get_args(annotation) or [annotation]}
+def _type_names(parameter: inspect.Parameter) -> set[str]:
+    """The names of the types that a value or its items may have. Without an annotation, the default's are taken."""
+    if parameter.annotation is parameter.empty:
+        defaults = parameter.default if isinstance(parameter.default, tuple | list) else [parameter.default]
+        return {type(default).__name__ for default in defaults if default not in (None, parameter.empty)}
+    # As text, since many of Composer's annotations cannot be evaluated.
+    without_keys = re.sub(r"(dict|Mapping)\[str,", r"\1[", str(parameter.annotation))
+    return set(re.findall(r"\w+", without_keys))
+
+
+def _takes_a_time(parameter: inspect.Parameter, types: set[str]) -> bool:
+    """Composer annotates some times as plain text. Those have a time as their default, or are named as intervals."""
+    has_a_time_as_default = isinstance(parameter.default, str) and training_time(parameter.default) is not None
+    return "Time" in types or has_a_time_as_default or parameter.name.endswith("interval")
 
 
 def _respell_time(path: tree.Path, value: Any) -> Any:
