@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import sys
-import tempfile
 from importlib import resources
 from pathlib import Path
 
@@ -153,8 +152,9 @@ def plan(file: Path, overrides: tuple[str, ...]) -> None:
     """Check the curriculum in FILE, and show what it would train.
 
     It makes the same checks as run. It shows each stage's steps, samples, tokens, passes over the data and learning
-    rates, the learning rate's curve, and which stages a restart would skip. It trains nothing, and writes neither to
-    the save_folder nor to the token cache. KEY=VALUE overrides a value of the file.
+    rates, the learning rate's curve, all that is left out or cut, and which stages a restart would skip. It trains
+    nothing and leaves the save_folder alone. Text that it tokenises is kept in the cache, for run. KEY=VALUE overrides
+    a value of the file.
 
     Example: composer-ft plan spirals.yaml global_train_batch_size=128
     """
@@ -168,8 +168,7 @@ def plan(file: Path, overrides: tuple[str, ...]) -> None:
     from composer_ft.curriculum.dry_run import dry_run
     from composer_ft.curriculum.plan import Plan
 
-    with tempfile.TemporaryDirectory() as scratch:
-        show(dry_run(Plan(source, curriculum, ledger, Path(scratch))))
+    show(dry_run(Plan(source, curriculum, ledger)))
 
 
 @click.command()
@@ -178,8 +177,15 @@ def plan(file: Path, overrides: tuple[str, ...]) -> None:
 @_overrides
 @click.option("--checkpoint", type=int, help="The number of a kept checkpoint. By default, the newest intact one.")
 @click.option("--averaged", is_flag=True, help="Export the averaged weights of EMA or SWA.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16", "float16"]),
+    help="The type to write the weights in. By default that in which they trained, and float32 with LoRA merged in.",
+)
 @plain_messages()
-def export(run: str, destination: str, overrides: tuple[str, ...], checkpoint: int | None, averaged: bool) -> None:
+def export(
+    run: str, destination: str, overrides: tuple[str, ...], checkpoint: int | None, averaged: bool, dtype: str | None
+) -> None:
     """Write a run's weights for other tools.
 
     RUN is a curriculum file, whose values KEY=VALUE overrides, or any run's save_folder. DESTINATION is a path or a
@@ -203,9 +209,9 @@ def export(run: str, destination: str, overrides: tuple[str, ...], checkpoint: i
 
     weights = read_weights(run if is_folder else curriculum.run_folder, checkpoint, averaged)
     if is_one_file:
-        write_safetensors(weights, destination)
+        write_safetensors(weights, destination, dtype)
     else:
-        write_huggingface(source, curriculum, weights, destination)
+        write_huggingface(source, curriculum, weights, destination, dtype)
 
 
 @click.command()

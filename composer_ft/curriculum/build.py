@@ -33,6 +33,7 @@ _REQUIREMENTS = {
     "transformers": "transformers",
     "datasets": "datasets",
     "peft": "peft",
+    **dict.fromkeys(("pandas", "pyarrow"), "datasets"),
     "streaming": '"mosaicml-streaming<0.14"',
 }
 _OFFERED_TO_USERS = ("tokenizer", "max_seq_len")
@@ -64,6 +65,15 @@ def build(
     if not isinstance(built, expected := _BASE_CLASSES.get(kind, object)):
         raise source.error(keys, f"must build an instance of {expected.__name__}, not a {type(built).__name__}")
     return built
+
+
+def takes_argument(source: Source, kind: str, component: Component, name: str) -> bool:
+    """Whether a component of the user's takes an argument. One that cannot be imported is left for ``build``."""
+    if not names.is_import_path(component.name):
+        return False
+    with contextlib.suppress(BadArgument):
+        return name in inspect.signature(_import(source, kind, component.name)).parameters
+    return False
 
 
 def _import(source: Source, kind: str, name: str) -> Callable[..., Any]:

@@ -42,7 +42,7 @@ def show(plan: Plan) -> None:
     if not console.is_terminal:
         console.width = 200
     console.print(table)
-    for line in (*_curve(plan), _start_line(plan)):
+    for line in (*_curve(plan), *plan.notes(), _start_line(plan)):
         console.print(line, soft_wrap=True)
 
 
@@ -60,7 +60,9 @@ def _passes(plan: Plan, planned: PlannedStage) -> dict[str, float | None]:
             saved = planned.record.setup["data"]
             size = saved.get("sources", {}).get(name) or saved.get("epoch_size") or saved.get("dataset length")
         else:
-            size = getattr(plan.data.dataset(name), "epoch_size", None) or length_of(plan.data.dataset(name))
+            dataset = plan.data.dataset(name, planned.stage.max_seq_len)
+            size = getattr(dataset, "num_samples" if planned.stage.is_mixture else "epoch_size", None)
+            size = size or length_of(dataset)
         share = (first + last) / 2
         by_epochs = float(planned.duration.value) if planned.duration.unit == "ep" else None
         passes[name] = share * planned.length.samples / size if size and planned.length else by_epochs

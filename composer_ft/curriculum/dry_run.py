@@ -1,10 +1,10 @@
 """Check that a plan's components fit together. Such mistakes would otherwise show only when their turn comes."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from composer.algorithms import EMA, SWA
@@ -19,7 +19,7 @@ from composer_ft.curriculum.config.source import Keys, Source
 from composer_ft.curriculum.plan import Plan, is_built_empty
 from composer_ft.curriculum.schedulers import units_in
 from composer_ft.objects.fields import count_of
-from composer_ft.torch_utils import rng
+from composer_ft.torch_utils.evaluating import without_side_effects
 from composer_ft.utils.logging import first_few, warn
 
 _MOST_PARAMETERS_TO_TRY = 500_000_000
@@ -143,7 +143,7 @@ def _check_classes(plan: Plan) -> None:
     model = plan.model
     if not isinstance(model, ComposerClassifier) or model.num_classes is None:
         return
-    counts = [len(plan.context.classes or ())]
+    counts = [len(plan.context.classes)]
     for name, dataset in plan.data.built.items():
         if isinstance(dataset, TensorDataset) and not is_import_path(plan.curriculum.datasets[name].name):
             counts.append(int(dataset.tensors[1].max()) + 1)
@@ -159,26 +159,14 @@ def _try_the_data(plan: Plan) -> None:
     is_large |= any(parameter.is_meta for parameter in model.parameters())
     if is_large or not plan.ledger_describes_file or is_import_path(spec.name) or "load_arguments" in spec.arguments:
         return
-    uses: dict[tuple[str, ...], Keys] = {(name,): ("datasets", name) for name in plan.eval_loaders}
+    uses: dict[tuple[Any, ...], Keys] = {(None, name): ("datasets", name) for name in plan.eval_loaders}
     for index, planned in enumerate(plan.stages):
         if not planned.is_passed:
-            uses.setdefault(tuple(planned.stage.data), ("stages", index, "data"))
-    for names, keys in uses.items():
+            uses.setdefault((planned.stage.max_seq_len, *planned.stage.data), ("stages", index, "data"))
+    for (length, *names), keys in uses.items():
         try:
-            if (batch := plan.data.first_batch(list(names))) is not None:
-                with _without_side_effects(model):
+            if (batch := plan.data.first_batch(names, length)) is not None:
+                with without_side_effects(model):
                     model.loss(model(batch), batch)
         except Exception as error:
             raise plan.source.error(keys, f"the model cannot take the samples of {first_few(names)}: {error}") from None
-
-
-@contextlib.contextmanager
-def _without_side_effects(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.no_grad(), rng.preserved():
-            model.eval()
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode

@@ -14,6 +14,7 @@ from composer_ft.curriculum.config.schema import Curriculum, EarlyStop
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.config.values import parse_span
 from composer_ft.curriculum.edits import describe_early_stop
+from composer_ft.curriculum.metrics import metrics_of
 from composer_ft.utils.logging import log_info
 from composer_ft.utils.parsing import unknown
 
@@ -37,7 +38,7 @@ def rule_of(source: Source, curriculum: Curriculum, index: int, model: ComposerM
     at = ("stages", index, "early_stop")
     if (settings := stage.early_stop) is None:
         return None
-    metrics = model.get_metrics(is_train=False)
+    metrics = metrics_of(curriculum, model, curriculum.early_stop_dataset(stage), stage)
     if settings.monitor not in metrics:
         raise source.error((*at, "monitor"), unknown("metric", settings.monitor, metrics))
     rises = metrics[settings.monitor].higher_is_better
@@ -69,7 +70,9 @@ class StageStopper(Callback):
     def eval_end(self, state: State, logger: Logger) -> None:
         index = self._tracker.fit_count
         rule = self._rules[index] if index < len(self._rules) else None
-        if rule is None or state.dataloader_label != rule.dataset or state.timestamp >= state.max_duration:
+        if rule is None or state.dataloader_label != rule.dataset or not state.timestamp.batch:
+            return
+        if state.timestamp >= state.max_duration:
             return
         settings = rule.settings
         now = clock.to_stamp(self._tracker.elapsed)

@@ -26,6 +26,7 @@ from composer_ft.utils.parsing import training_time
 
 _DATA = "data in the file"
 _DATASET = "dataset "
+_OWN_LENGTH = "the stage's max_seq_len"
 IN_ORDER = "Stages match the saved ones in order: one that has begun cannot be moved, or have another put before it."
 
 
@@ -60,6 +61,7 @@ def describe_stages(curriculum: Curriculum) -> Iterator[Config]:
         batch_size = curriculum.batch_size_of(stage)
         freeze = _text(stage.freeze, sort_keys=False)
         ramp = f" over {stage.duration} by {batch_size}" if stage.ramps else ""
+        loss = stage.loss and _text(stage.loss.model_dump())
         new = "new " if stage.optimizer else ""
         whose = "the stage's " if stage.scheduler else ""
         yield describe_model(curriculum) | {
@@ -68,6 +70,7 @@ def describe_stages(curriculum: Curriculum) -> Iterator[Config]:
             "duration": {"duration in the file": stage.duration},
             "batch_size": {"global batch size": batch_size},
             "data": {
+                _OWN_LENGTH: stage.max_seq_len,
                 _DATA: _shares(stage) + ramp,
                 "max_seq_len": curriculum.max_seq_len,
                 "tokenizer": _text(curriculum.tokenizer),
@@ -76,7 +79,7 @@ def describe_stages(curriculum: Curriculum) -> Iterator[Config]:
             "optimizer": {"optimizer in the file": new + _describe(optimizer, "optimizer", "lr")},
             "lr": {"lr in the file": _text(optimizer.arguments.get("lr") if stage.lr is None else stage.lr)},
             "scheduler": {"scheduler in the file": scheduler and whose + _describe(scheduler, "scheduler")},
-            "algorithms": {"algorithms in the file": ", ".join(algorithms) or None, "freeze": freeze},
+            "algorithms": {"algorithms in the file": ", ".join(algorithms) or None, "freeze": freeze, "loss": loss},
             "early_stop": {"early_stop": describe_early_stop(curriculum, stage)},
         }
 
@@ -95,7 +98,7 @@ def check(source: Source, curriculum: Curriculum, ledger: Ledger) -> None:
     """Raise a ``SetupChangedError``, with its lines, for a change to a stage that has begun."""
     rules = Rules(curriculum.allow_changes, True, True, curriculum.save_folder, IN_ORDER)
     for index, (record, config) in enumerate(zip(ledger.records, describe_stages(curriculum), strict=False)):
-        changes = compare(record.accepted_setup or record.setup, config)
+        changes = compare(_with_later_keys(record.accepted_setup or record.setup), config)
         try:
             refuse_unless_allowed(record, index, changes, record.can_resume(index == len(ledger.records) - 1), rules)
         except SetupChangedError as error:
@@ -109,15 +112,25 @@ def check(source: Source, curriculum: Curriculum, ledger: Ledger) -> None:
         )
 
 
+def _with_later_keys(saved: Config) -> Config:
+    """A stage that was begun before the file had a key has not used it."""
+    unused: Config = {"data": {_OWN_LENGTH: None}, "algorithms": {"loss": None}}
+    return saved | {key: values | saved.get(key, {}) for key, values in unused.items()}
+
+
 def _keys_of(curriculum: Curriculum, index: int, change: Change) -> Keys:
     """Find where the file says what has changed: in the stage if it has that key, or else at the top."""
     stages = curriculum.stages
     if change.label.startswith(_DATASET):
         return "datasets", change.label.removeprefix(_DATASET)
+    if change.label == _OWN_LENGTH:
+        return "stages", index, "max_seq_len"
+    if change.label == "max_seq_len":
+        return ("max_seq_len",)
     if change.key == "optimizer" or (change.key == "lr" and stages[index].lr is None):
         owner = next((("stages", n) for n in range(index, -1, -1) if stages[n].optimizer), ())
         return (*owner, "optimizer")
-    key = change.label if change.label in ("freeze", "max_seq_len", "tokenizer") else change.key
+    key = change.label if change.label in ("freeze", "loss", "tokenizer") else change.key
     key = "global_train_batch_size" if key == "batch_size" else key
     is_at_the_top = key in curriculum.model_fields_set and key not in stages[index].model_fields_set
     return (key,) if is_at_the_top or key not in Stage.model_fields else ("stages", index, key)
@@ -131,8 +144,7 @@ def _shares(stage: Stage) -> str:
 
 
 def _describe(component: Component, kind: str, *left_out: str) -> str:
-    name = str(names.import_path(kind, component.name))
-    known = next((known for known, path in names.KNOWN[kind].items() if path == name), name)
+    known = names.known_name(kind, component.name)
     return f"{known} {_text({key: value for key, value in component.arguments.items() if key not in left_out})}"
 
 

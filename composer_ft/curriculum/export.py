@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from composer_ft.checkpoint.weights import read_weights
-from composer_ft.curriculum import edits
+from composer_ft.curriculum import editions, edits
 from composer_ft.curriculum.config.schema import Curriculum, Export
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.dry_run import require_huggingface
@@ -34,16 +34,16 @@ def export_finished_run(source: Source, curriculum: Curriculum, asked: Export) -
     try:
         weights = read_weights(curriculum.run_folder, None, asked.averaged)
         if asked.safetensors is not None:
-            write_safetensors(weights, asked.safetensors)
+            write_safetensors(weights, asked.safetensors, asked.dtype)
         if asked.huggingface is not None:
-            write_huggingface(source, curriculum, weights, asked.huggingface)
+            write_huggingface(source, curriculum, weights, asked.huggingface, asked.dtype)
     except TransientError:
         raise  # A restart finds the run finished, and exports again.
     except CheckpointError as error:
         raise source.error(("export",), f"the run has finished and is saved, but: {error}") from None
 
 
-def write_safetensors(weights: dict[str, torch.Tensor], path: str) -> None:
+def write_safetensors(weights: dict[str, torch.Tensor], path: str, dtype: str | None = None) -> None:
     """Write one file, with the network's own names, so that it loads them without Composer."""
     prefix = next((wrapper for wrapper in _WRAPPERS if all(name.startswith(wrapper) for name in weights)), "")
     seen: set[int] = set()
@@ -51,21 +51,27 @@ def write_safetensors(weights: dict[str, torch.Tensor], path: str) -> None:
     for name, tensor in weights.items():
         if isinstance(tensor, torch.Tensor):
             place = tensor.untyped_storage().data_ptr()  # The format has no tied weights.
-            tensors[name.removeprefix(prefix)] = (tensor.clone() if place in seen else tensor).contiguous()
+            kind = getattr(torch, dtype) if dtype and tensor.is_floating_point() else tensor.dtype
+            tensors[name.removeprefix(prefix)] = tensor.to(kind, copy=place in seen).contiguous()
             seen.add(place)
+    _check_range(tensors, dtype)
     folder, name = posixpath.split(path)
     with _whole_files_in(folder, name) as scratch:
         safetensors.torch.save_file(tensors, scratch / name, {"format": "pt"})
     log_info(f"Wrote {path}.")
 
 
-def write_huggingface(source: Source, curriculum: Curriculum, weights: dict[str, torch.Tensor], folder: str) -> None:
+def write_huggingface(
+    source: Source, curriculum: Curriculum, weights: dict[str, torch.Tensor], folder: str, dtype: str | None = None
+) -> None:
     """Build the curriculum's model, load the weights into it, and write a folder that transformers loads."""
-    last = edits.saved_ledger(curriculum).records[-1]
+    ledger = edits.saved_ledger(curriculum)
+    last = ledger.records[-1]
     trained_with = last.accepted_setup or last.setup
     if changes := compare(trained_with, edits.describe_model(curriculum)):
         raise source.error(("model",), f"is not what the run was trained with.\n{side_by_side(changes)}")
-    model: Any = build_model(source, curriculum)[0]
+    model: Any
+    model, context = build_model(source, curriculum, editions.edition_of(ledger))
     require_huggingface(source, model, ("model",))
     own = model.state_dict()
     matching = {name for name in own.keys() & weights.keys() if own[name].shape == weights[name].shape}
@@ -74,13 +80,21 @@ def write_huggingface(source: Source, curriculum: Curriculum, weights: dict[str,
     if trained_with.get("model", {}).get("frozen weights") != getattr(model, "base_digest", None):
         raise CheckpointError(f"{source.path}: the pretrained weights are not those that the adapters were trained on.")
     model.load_state_dict(weights, strict=False)
-    net = model.model.merge_and_unload() if model.using_peft else model.model
-    if hasattr(net.config, "use_cache"):
-        net.config.use_cache = True
+    from composer_ft.curriculum import hf_export
+
+    net = hf_export.plain_network(model)
+    hf_export.prepare_to_answer(source, curriculum, curriculum.stages[: len(ledger.records)], context, net)
+    if dtype is not None:
+        _check_range(net.to(getattr(torch, dtype)).state_dict(), dtype)
     with _whole_files_in(folder, "export") as scratch:
         for component in filter(None, (net, model.tokenizer)):
             component.save_pretrained(scratch)
     log_info(f"Wrote {folder}.")
+
+
+def _check_range(tensors: dict[str, torch.Tensor], dtype: str | None) -> None:
+    if dtype == "float16" and (names := [name for name, tensor in tensors.items() if tensor.isinf().any()]):
+        raise CheckpointError(f"Cannot export as float16, for which {first_few(names)} is too large. Use bfloat16.")
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from composer_ft.composer_adapter.learning_rates import learning_rate_of
 from composer_ft.composer_adapter.parallel import why_not_resumable
-from composer_ft.curriculum import early_stop, edits
+from composer_ft.curriculum import early_stop, editions, edits
 from composer_ft.curriculum.algorithms import build_algorithm
 from composer_ft.curriculum.build import build
 from composer_ft.curriculum.components import Context
@@ -24,7 +24,9 @@ from composer_ft.curriculum.config.schema import Component, Curriculum, Stage
 from composer_ft.curriculum.config.source import Keys, Source
 from composer_ft.curriculum.config.values import parse_span
 from composer_ft.curriculum.data import Data
+from composer_ft.curriculum.dpo import DPO
 from composer_ft.curriculum.lengths import Amount, Shape
+from composer_ft.curriculum.optimizers import build_optimizer
 from composer_ft.curriculum.schedulers import Scheduler, build_scheduler, unit_of
 from composer_ft.data.cursors.finished import FinishedData
 from composer_ft.ledger.records import FitRecord, Ledger
@@ -63,13 +65,20 @@ class PlannedStage:
 
 
 def build_model(
-    source: Source, curriculum: Curriculum, scratch: Path | None = None, will_be_sharded: bool = False
+    source: Source, curriculum: Curriculum, edition: int = editions.NEWEST, will_be_sharded: bool = False
 ) -> tuple[ComposerModel, Context]:
     """Build the model, and the context in which the datasets are built for it."""
     default_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "composer_ft")
     cache = Path(curriculum.cache_dir or default_cache).expanduser().absolute()
     context = Context(
-        source.path.absolute().parent, cache, scratch, curriculum.seed, curriculum.max_seq_len, will_be_sharded
+        source.path.absolute().parent,
+        cache,
+        curriculum.seed,
+        curriculum.max_seq_len,
+        will_be_sharded,
+        is_legacy=edition == 1,
+        shows_progress=curriculum.progress_bar,
+        templates=curriculum.chat_templates(),
     )
     if curriculum.tokenizer is not None:
         component = Component.of("hf_tokenizer", name=curriculum.tokenizer)
@@ -81,26 +90,18 @@ def build_model(
 
 
 class Plan:
-    """Everything that a curriculum names, built for a run that has got as far as ``ledger``.
+    """Everything that a curriculum names, built for a run that has got as far as ``ledger``."""
 
-    With a ``scratch`` folder, nothing is added to the token cache.
-    """
-
-    def __init__(
-        self,
-        source: Source,
-        curriculum: Curriculum,
-        ledger: Ledger,
-        scratch: Path | None = None,
-        will_train: bool = False,
-    ) -> None:
+    def __init__(self, source: Source, curriculum: Curriculum, ledger: Ledger, will_train: bool = False) -> None:
         self.source = source
         self.curriculum = curriculum
         edits.check(source, curriculum, ledger)
+        self.edition = editions.edition_of(ledger)
+        editions.warn_if_older(curriculum, ledger)
         self.parallelism = _parallelism(source, curriculum)
         will_be_sharded = will_train and self.parallelism is not None
         with waiting_for_rank_zero() if will_be_sharded else contextlib.nullcontext():  # It alone may load weights.
-            self.model, self.context = build_model(source, curriculum, scratch, will_be_sharded)
+            self.model, self.context = build_model(source, curriculum, self.edition, will_be_sharded)
         self.precision = _precision(source, curriculum, self.model)
         self.data = Data(source, curriculum, self.context)
         self._unit = unit_of(curriculum.scheduler)
@@ -114,13 +115,19 @@ class Plan:
         self.eval_loaders = {name: self.data.eval_loader(name) for name in curriculum.all_eval_datasets()}
         if self.eval_loaders and not self.model.get_metrics(is_train=False):
             raise source.error(("eval_datasets",), "the model has no evaluation metrics")
-        self.optimizer = build(source, ("optimizer",), "optimizer", curriculum.optimizer, self.model.parameters())
+        self.optimizer = build_optimizer(source, ("optimizer",), curriculum.optimizer, self.model)
         self.base_lrs = self._base_lrs()
 
     @property
     def horizon(self) -> Span | None:
         """The length of the run in its scheduler's unit, if that is known."""
         return None if self.total is None else Span(self.total.count(self._unit), self._unit)
+
+    def notes(self) -> Iterator[str]:
+        """Say what the model and the datasets that were built drop, cut or alter."""
+        yield from (f"The model: {note}" for note in self.context.notes)
+        for title, notes in self.data.notes.items():
+            yield from (f"Dataset {title}: {note}" for note in notes)
 
     def follow(self, ledger: Ledger) -> None:
         """Plan the stages for a run that has got as far as ``ledger``. Those that it has finished need no data."""
@@ -136,6 +143,7 @@ class Plan:
                     raise self.source.error(keys, f"needs the length of the stage, but {planned.why_no_length}")
                 scheduler = build_scheduler(self.source, keys, stage.scheduler, planned.duration, planned.shape)
             algorithms = self._algorithms(("stages", index), stage.algorithms, planned.why_no_length, stage.freeze)
+            algorithms += [] if stage.loss is None else [DPO(self.model, stage.loss.beta)]
             self.stages[index] = replace(planned, scheduler=scheduler, algorithms=algorithms)
 
     def lay_out(self, first: int, start: Amount | None, position: int) -> None:
@@ -161,7 +169,7 @@ class Plan:
         """Build the stage's new optimizer, if it has one."""
         keys = ("stages", index, "optimizer")
         component = self.curriculum.stages[index].optimizer
-        return component and build(self.source, keys, "optimizer", component, model.parameters())
+        return component and build_optimizer(self.source, keys, component, model)
 
     def _plan_stage(self, index: int, records: Sequence[FitRecord]) -> PlannedStage:
         stage = self.curriculum.stages[index]
@@ -185,7 +193,9 @@ class Plan:
             return False
         before, stage = self.curriculum.stages[index - 1 : index + 1]
         size_of = self.curriculum.batch_size_of
-        return not stage.is_mixture and before.data == stage.data and size_of(before) == size_of(stage)
+        titles = [[self.data.title(name, one.max_seq_len) for name in one.data] for one in (before, stage)]
+        is_alike = before.data == stage.data and titles[0] == titles[1] and size_of(before) == size_of(stage)
+        return is_alike and not stage.is_mixture
 
     def _run_scheduler(self) -> Scheduler | None:
         keys = ("scheduler",)

@@ -24,9 +24,10 @@ class StageProgress(Callback):
         self._bar: Progress | None = None
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_first_rank)
         self._scores: dict[int, dict[str, str]] = {}
-        """Each stage's latest, by evaluation set."""
+        """Each stage's latest, by evaluation set. Those from before the first step are under -1."""
         self._ends: list[int] = []
         self._shown = 0
+        self._has_shown_the_first = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"scores": json.dumps(self._scores)} if self._scores else {}
@@ -54,7 +55,7 @@ class StageProgress(Callback):
         label = str(state.dataloader_label)
         values = {name: metric.compute() for name, metric in state.eval_metrics[label].items()}
         scores = (f"{label} {name} {float(v):.4f}" for name, v in values.items() if getattr(v, "ndim", None) == 0)
-        self._scores.setdefault(self._tracker.fit_count, {})[label] = ", ".join(scores)
+        self._scores.setdefault(self._tracker.fit_count if state.timestamp.batch else -1, {})[label] = ", ".join(scores)
 
     def fit_end(self, state: State, logger: Logger) -> None:
         self.close(state, logger)
@@ -69,11 +70,16 @@ class StageProgress(Callback):
 
     def report(self) -> None:
         """Print how the evaluation sets scored at the end of each stage that has not been shown yet."""
+        if -1 in self._scores and not self._has_shown_the_first:
+            self._print("Before training", -1)
+            self._has_shown_the_first = True
         for index, batch in enumerate(self._ends[self._shown :], start=self._shown):
-            scores = self._scores.get(index, {})
-            in_order = (scores[name] for name in self._plan.eval_loaders if scores.get(name))
-            self._console.print(", ".join([f"{self._title(index)} finished at batch {batch:,}", *in_order]))
+            self._print(f"{self._title(index)} finished at batch {batch:,}", index)
         self._shown = len(self._ends)
+
+    def _print(self, when: str, index: int) -> None:
+        scores = self._scores.get(index, {})
+        self._console.print(", ".join([when, *(scores[name] for name in self._plan.eval_loaders if scores.get(name))]))
 
     def _title(self, index: int) -> str:
         return f"Stage {index + 1}/{len(self._plan.stages)} {self._plan.stages[index].stage.name}"

@@ -6,22 +6,26 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from composer.core import Algorithm, Callback, Evaluator, Event, State
+from composer.core import Algorithm, Callback, Evaluator, Event, State, get_precision_context
 from composer.optim import ConstantScheduler
 from composer.utils import dist
 from torch.optim import Optimizer
 
 from composer_ft.callbacks import FitTracker, Preemption
 from composer_ft.checkpoint.state.model_state import LOAD_WHAT_MATCHES
-from composer_ft.composer_adapter import ranks
+from composer_ft.composer_adapter import parallel, ranks
 from composer_ft.composer_adapter.clock import to_stamp
-from composer_ft.curriculum import data, edits
-from composer_ft.curriculum.config.schema import Curriculum
+from composer_ft.composer_adapter.state.trainer_objects import device_of
+from composer_ft.curriculum import data, editions, edits
+from composer_ft.curriculum.components.hf_model import Model
+from composer_ft.curriculum.config.schema import Curriculum, Stage
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.dry_run import dry_run
 from composer_ft.curriculum.early_stop import StageStopper
 from composer_ft.curriculum.export import export_finished_run
 from composer_ft.curriculum.lengths import Amount
+from composer_ft.curriculum.metrics import metrics_of
+from composer_ft.curriculum.optimizers import has_groups
 from composer_ft.curriculum.plan import Plan, PlannedStage
 from composer_ft.curriculum.progress import StageProgress
 from composer_ft.data.identity import length_of
@@ -33,6 +37,7 @@ from composer_ft.preemption import launcher_link
 from composer_ft.preemption.deadline import parse_limit
 from composer_ft.preemption.hang_exit import exit_at_once
 from composer_ft.schedulers import over_fit, over_run
+from composer_ft.torch_utils import rng
 from composer_ft.torch_utils.distributed import is_a_lost_connection, is_a_timeout
 from composer_ft.trainer import Trainer
 from composer_ft.utils.logging import log_info
@@ -52,6 +57,8 @@ def run(source: Source, curriculum: Curriculum, callbacks: Sequence[Callback] = 
         ranks.join(None, _dist_timeout(curriculum), curriculum.rank_invariant)
         ledger = edits.saved_ledger(curriculum)
         plan = dry_run(Plan(source, curriculum, ledger, will_train=True))
+        for note in plan.notes():
+            log_info(note)
         trainer = _CurriculumTrainer(plan, callbacks)
         try:
             trainer.train_stages(ledger.records)
@@ -87,6 +94,7 @@ class _CurriculumTrainer(Trainer):
         self._progress = StageProgress(plan, tracker)
         self._stage_config: Config = {}
         self._optimizer_lrs: list[Any] = []
+        self._has_groups = False
         stopper = StageStopper(plan.stop_rules, tracker)
         try:
             preemption = Preemption(**plan.curriculum.model_dump(include=_PREEMPTION_KEYS))
@@ -119,8 +127,11 @@ class _CurriculumTrainer(Trainer):
             self._runner.fit_state.data.hold_dataset(name, dataset)
         # Only rank 0 need have had the frozen weights.
         digest = self._session.coordinator.broadcast("Starting", lambda: getattr(plan.model, "base_digest", None))
+        if plan.curriculum.eval_first and not tracker.ledger.records:
+            self._evaluate_first()
         for index, config in enumerate(edits.describe_stages(plan.curriculum)):
-            self._stage_config = config if plan.ledger_describes_file else edits.describe_model(plan.curriculum)
+            described = config if plan.ledger_describes_file else edits.describe_model(plan.curriculum)
+            self._stage_config = editions.with_edition(described, plan.edition)
             if digest is not None:
                 self._stage_config["model"]["frozen weights"] = digest
             try:
@@ -131,6 +142,23 @@ class _CurriculumTrainer(Trainer):
             self._progress.note_end(self.state)
             if not self.replaying:
                 self._progress.report()
+
+    def _evaluate_first(self) -> None:
+        """Score the untrained model, and leave no trace on the training."""
+        first = self._plan.stages[0]
+        self._prepare_model(first.stage)
+        microbatch = first.stage.device_train_microbatch_size or self._plan.curriculum.device_train_microbatch_size
+        with rng.preserved():
+            self.eval(self._evaluators(None, microbatch))
+        self._progress.report()
+
+    def _prepare_model(self, stage: Stage) -> None:
+        plan = self._plan
+        self.accumulate_train_batch_on_tokens = plan.data.weighs_targets(stage)
+        if isinstance(plan.model, Model):
+            with get_precision_context(self.state.precision, self.state.precision_config):
+                plan.model.begin_stage(plan.data.is_packed(stage), device_of(self.state))
+            parallel.reshard(self.state)
 
     def _fit_stage(self, index: int, planned: PlannedStage) -> None:
         plan = self._plan
@@ -143,10 +171,12 @@ class _CurriculumTrainer(Trainer):
         self._begin_algorithms(plan.take_algorithms(index))
         optimizer = self._begin_optimizer(index, stage.lr)
         if plan.ledger_describes_file:
-            self._runner.fit_state.data.name_next_fit("+".join(stage.data))
+            titles = (plan.data.title(name, stage.max_seq_len) for name in stage.data)
+            self._runner.fit_state.data.name_next_fit("+".join(titles))
+        if not planned.is_passed:
+            self._prepare_model(stage)
         options = {"schedulers": self._scheduler(index, planned), **self._data_options(planned)}
-        duration = str(planned.duration)
-        self.fit(name=stage.name, train_dataloader=planned.loader, duration=duration, optimizers=optimizer, **options)
+        self.fit(name=stage.name, duration=str(planned.duration), optimizers=optimizer, **options)
 
     def _begin_algorithms(self, own: Sequence[Algorithm]) -> None:
         """Give a stage's algorithms the events that they missed. A finished stage's too, as they may change layers."""
@@ -162,8 +192,13 @@ class _CurriculumTrainer(Trainer):
         optimizer = new or self.state.optimizers[0]
         if new is not None or index == 0:
             self._optimizer_lrs = [group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups]
+            component = self._plan.curriculum.stages[index].optimizer or self._plan.curriculum.optimizer
+            self._has_groups = has_groups(self._plan.source, component)
+        first_lr = self._optimizer_lrs[0]
         for group, own_lr in zip(optimizer.param_groups, self._optimizer_lrs, strict=False):
             lr = own_lr if stage_lr is None else stage_lr
+            if stage_lr is not None and self._has_groups and first_lr:
+                lr = stage_lr * (own_lr / first_lr)  # The file's groups keep their ratios.
             if lr is not None or "lr" in group:
                 # Copies, as a tensor is filled in place.
                 group.update(lr=copy.deepcopy(lr), initial_lr=copy.deepcopy(lr))
@@ -178,30 +213,35 @@ class _CurriculumTrainer(Trainer):
 
     def _data_options(self, planned: PlannedStage) -> dict[str, Any]:
         if planned.is_passed:
-            return {}
-        data.sync_batch_size(planned.loader)
+            return {"train_dataloader": planned.loader}
         microbatch = planned.stage.device_train_microbatch_size or self._plan.curriculum.device_train_microbatch_size
         is_endless = planned.shape.epoch_samples is None and planned.duration.unit == "ep"
         return {
+            "train_dataloader": self._plan.data.begin_stage(planned.stage, planned.loader),
             "device_train_microbatch_size": microbatch or planned.loader.batch_size,
             "train_subset_num_batches": data.ENDLESS if is_endless else None,
-            "eval_dataloader": self._evaluators(planned, microbatch) or None,
+            "eval_dataloader": self._evaluators(planned.stage, microbatch) or None,
         }
 
-    def _evaluators(self, planned: PlannedStage, microbatch: Any) -> list[Evaluator]:
+    def _evaluators(self, stage: Stage | None, microbatch: Any) -> list[Evaluator]:
         curriculum = self._plan.curriculum
-        interval = curriculum.eval_interval_of(planned.stage)
-        within_stage = curriculum.interval_eval_datasets(planned.stage)
+        interval = stage and curriculum.eval_interval_of(stage)
+        within_stage = curriculum.interval_eval_datasets(stage) if stage else []
         return [
             Evaluator(
                 label=name,
                 dataloader=loader,
+                metric_names=self._metric_names(name, stage),
                 eval_interval=interval if interval and name in within_stage else _at_the_end_only,
                 subset_num_batches=curriculum.eval_subset_num_batches or (None if length_of(loader) else data.ENDLESS),
                 device_eval_microbatch_size=None if curriculum.device_eval_batch_size else microbatch,
             )
             for name, loader in self._plan.eval_loaders.items()
         ]
+
+    def _metric_names(self, dataset: str, stage: Stage | None) -> list[str] | None:
+        model = self._plan.model
+        return list(metrics_of(self._plan.curriculum, model, dataset, stage)) if isinstance(model, Model) else None
 
     def _more_setup(self) -> Config:
         usual = super()._more_setup()

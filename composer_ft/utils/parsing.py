@@ -1,9 +1,11 @@
 """Values as people type them. It needs no torch."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterable
 from decimal import Decimal
+from typing import Any
 
 from composer_ft.utils.logging import first_few
 
@@ -44,6 +46,11 @@ def training_time(text: str) -> str | None:
     amount = Decimal(match[1].replace("_", "")) * _FACTORS[match[2] or ""]
     unit = _UNIT_OF_WORD[match[3]]
     return f"{amount.normalize():f}{unit}"
+
+
+def common_prefix(one: Any, other: Any) -> Any:
+    """What two texts, or two lists of numbers, both begin with."""
+    return os.path.commonprefix([one, other])  # noqa: RUF071
 
 
 def closest(name: object, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

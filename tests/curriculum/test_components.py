@@ -9,6 +9,7 @@ import datasets
 import pytest
 import safetensors.torch
 import streaming
+import tokenizers
 import torch
 import transformers
 from composer.core import Callback
@@ -28,11 +29,13 @@ LINES = [f"line {number} says caf\u00e9 " + "word " * (number % 5) for number in
 def tiny(tmp_path_factory):
     """A GPT-2 of a few thousand parameters, with a token for each byte."""
     folder = tmp_path_factory.mktemp("tiny")
-    alphabet = [*transformers.models.gpt2.tokenization_gpt2.bytes_to_unicode().values(), "<|endoftext|>"]
+    alphabet = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
     (folder / "vocab.json").write_text(json.dumps({token: number for number, token in enumerate(alphabet)}))
     (folder / "merges.txt").write_text("#version: 0.2\n")
     transformers.GPT2TokenizerFast(str(folder / "vocab.json"), str(folder / "merges.txt")).save_pretrained(folder)
-    config = transformers.GPT2Config(len(alphabet), 32, 8, 1, 1, bos_token_id=256, eos_token_id=256)
+    config = transformers.GPT2Config(
+        vocab_size=len(alphabet), n_positions=32, n_embd=8, n_layer=1, n_head=1, bos_token_id=256, eos_token_id=256
+    )
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
     return folder
 
@@ -70,7 +73,6 @@ def trained_on(file, *overrides):
 def test_text_is_packed_whole_and_tokenised_once(tmp_path, tiny, notices):
     file = language(tmp_path, tiny, stage("prose", "1ep"))
     assert command("plan", file).exit_code == 0
-    assert not (tmp_path / "cache").exists()
     first = trained_on(file)
     tokens = transformers.AutoTokenizer.from_pretrained(tiny)(
         "".join("\n".join(LINES[n::2]) + "<|endoftext|>" for n in (0, 1))
@@ -79,7 +81,7 @@ def test_text_is_packed_whole_and_tokenised_once(tmp_path, tiny, notices):
     assert trained_on(file) == first
     next((tmp_path / "cache").glob("*.tokens")).write_bytes(b"torn")
     assert trained_on(file) == first
-    assert sum("Tokenising" in line for line in notices()) == 3  # The plan's, the first run's, and after the damage.
+    assert sum("Tokenising" in line for line in notices()) == 2  # For the plan, and after the damage.
 
 
 def test_text_as_windows_saves_it_and_a_path_as_macos_does(tmp_path, tiny):
@@ -246,7 +248,7 @@ def test_data_that_cannot_work_shows_at_the_start(tmp_path, tiny, part, at, caus
 def test_a_missing_library_names_its_install_command(tmp_path, tiny, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     file = language(tmp_path, tiny, stage("prose", "1ba"), model={"lora": {}})
-    assert 'needs peft: pip install "peft<0.17"' in command("plan", file).output
+    assert "needs peft: pip install peft" in command("plan", file).output
 
 
 def test_image_folders_must_number_their_classes_alike(tmp_path):

@@ -31,8 +31,8 @@ def save(place, name, image=NOISE, **options):
     return file
 
 
-def built(place, scratch=None, is_legacy=False):
-    context = Context(place, place / "cache", scratch, 0, None, is_legacy=is_legacy)
+def built(place, is_legacy=False):
+    context = Context(place, place / "cache", 0, None, is_legacy=is_legacy)
     return image_folder(context, "photos", 2, mean=[0, 0, 0], std=[1, 1, 1]), context.notes
 
 
@@ -154,8 +154,6 @@ def test_all_broken_files_are_named_before_training(tmp_path, is_legacy):
 
 def test_a_restart_decodes_nothing_until_a_file_changes(tmp_path, monkeypatch):
     file = save(tmp_path, "a/1.png", deep("<u2", 0, 9))
-    built(tmp_path, scratch=tmp_path / "scratch")
-    assert not (tmp_path / "cache").exists()
     dataset, notes = built(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(images.Image, "open", None)

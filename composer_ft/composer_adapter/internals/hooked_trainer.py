@@ -38,6 +38,10 @@ class HookedTrainer(ComposerTrainer):
         if is_training:
             self._runner.end_epoch()
 
+    def _train_microbatch(self, use_grad_scaling: bool, current_batch_size: float, is_final_microbatch: bool) -> Any:
+        """Where the loss is weighed by its tokens, a step may have none, and Composer would divide by 0."""
+        return super()._train_microbatch(use_grad_scaling, current_batch_size or 1, is_final_microbatch)
+
     def _run_evaluators(self, event: Event) -> None:
         due = [bool(evaluator.eval_interval(self.state, event)) for evaluator in self.state.evaluators]
         if event is Event.BATCH_END:

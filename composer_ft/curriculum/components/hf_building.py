@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from composer_ft.curriculum.components import BadArgument, Context
+from composer_ft.curriculum.components.vocabulary import make_room
 from composer_ft.torch_utils.distributed import global_rank
 from composer_ft.torch_utils.meta import FirstWeights, parameters_on_meta
 from composer_ft.utils.parsing import unknown
@@ -16,6 +17,7 @@ _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "fp16"), torch.float16),
 }
+_TYPE_KEYS = ("dtype", "torch_dtype")
 _INIT_DEVICES = ("cpu", "mixed", "meta")
 _FOR_A_CONFIG = ("trust_remote_code", "attn_implementation")
 
@@ -30,26 +32,31 @@ class Building:
     activation_checkpointing: bool
     init_device: str
     has_lora: bool
+    added_tokens: list[int]
 
     def __post_init__(self) -> None:
         if self.dtype not in (None, *_DTYPES):
             raise BadArgument("dtype", unknown("type", str(self.dtype), _DTYPES))
         if self.init_device not in _INIT_DEVICES:
             raise BadArgument("init_device", unknown("device", str(self.init_device), _INIT_DEVICES))
-        if self.dtype is not None and self.load_arguments.keys() & {"dtype", "torch_dtype"}:
+        if self.dtype is not None and self.load_arguments.keys() & set(_TYPE_KEYS):
             raise BadArgument("dtype", "is in load_arguments too: give it once")
 
     def network(self, kind: Any, config: Any, context: Context) -> Any:
         """``kind`` is one of the ``AutoModel`` classes."""
-        typed = {} if self.dtype is None else {"torch_dtype": _DTYPES[self.dtype]}
+        dtype = self._type(config, context)
         options = {key: self.load_arguments[key] for key in _FOR_A_CONFIG if key in self.load_arguments}
         if not self.from_scratch and self._has_weights_here(context):
-            net = kind.from_pretrained(config.name_or_path, config=config, **self.load_arguments, **typed)
+            loading = {key: value for key, value in self.load_arguments.items() if key not in _TYPE_KEYS}
+            net = kind.from_pretrained(config.name_or_path, config=config, dtype=dtype, **loading)
+            make_room(context, net, self.added_tokens, is_pretrained=True)
         elif self._has_weights_here(context):
-            net = kind.from_config(config, **options, **typed)
+            net = kind.from_config(config, dtype=dtype, **options)
+            make_room(context, net, self.added_tokens, is_pretrained=False)
         else:
             with parameters_on_meta():
-                net = kind.from_config(config, **options, **(typed or self._type_on_rank_zero(config)))
+                net = kind.from_config(config, dtype=dtype, **options)
+                make_room(context, net, self.added_tokens, is_pretrained=False)
             # FSDP calls this for each layer, once that has memory. Rank 0's weights then replace any that it gives.
             draws = self._draws_shards()
             vars(net)["param_init_fn"] = FirstWeights(net, context.seed, _initialise).fill if draws else _do_nothing
@@ -68,10 +75,15 @@ class Building:
         """Whether no rank builds the weights. They must be new, and Composer allocates them only on a GPU."""
         return self.init_device == "meta" and self.from_scratch and not self.has_lora and torch.cuda.is_available()
 
-    def _type_on_rank_zero(self, config: Any) -> dict[str, Any]:
-        """``from_config`` takes the configuration's type, and ``from_pretrained`` only if it is told to."""
-        asked = self.load_arguments.get("dtype") or self.load_arguments.get("torch_dtype", torch.float32)
-        return {} if self.from_scratch or asked == "auto" else {"torch_dtype": asked}
+    def _type(self, config: Any, context: Context) -> torch.dtype:
+        """Always say the type, as transformers would take that of the files, in which small updates are lost."""
+        asked = next((self.load_arguments[key] for key in _TYPE_KEYS if self.load_arguments.get(key)), None)
+        if self.dtype is None and (asked == "auto" or (self.from_scratch and context.is_legacy)):
+            return config.dtype or torch.float32
+        name = str(self.dtype or asked or "float32")
+        if name not in _DTYPES:
+            raise BadArgument("load_arguments", unknown("type", name, _DTYPES))
+        return _DTYPES[name]
 
 
 def _initialise(lineage: list[torch.nn.Module]) -> None:

@@ -1,35 +1,29 @@
-"""JSON Lines, CSV, Parquet and hub datasets, through the ``datasets`` library."""
+"""The ``hf`` dataset: rows of JSON Lines, CSV, Parquet or the hub, as the samples that the model takes."""
 
-import copy
-import glob
-from collections.abc import Iterator, Sequence
-from itertools import islice
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import datasets
 import torch
-from composer.utils import dist
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
-from composer_ft.curriculum.components import BadArgument, Context, paths, text
-from composer_ft.curriculum.components.collate import class_of
-from composer_ft.data.cursors.delegate import ContinuesAcrossEpochs
+from composer_ft.curriculum.components import BadArgument, Context, hf_stream, paths, tables, text
+from composer_ft.curriculum.components import labels as classes
+from composer_ft.curriculum.components.counts import Counts
+from composer_ft.curriculum.components.documents import DocumentTokenizer
+from composer_ft.curriculum.components.readers import ClassValue, Row
+from composer_ft.curriculum.components.row_encoders import CLASSIFIED_COLUMNS, Classified, Tokenised
+from composer_ft.curriculum.components.sequences import SEQUENCE_COLUMNS, EncodeRow, Examples, Sequences
+from composer_ft.curriculum.components.tables import Location, Table
 from composer_ft.data.fingerprint import Digested
 from composer_ft.data.identity import fingerprint_of
-from composer_ft.data.libraries import ChecksItsStream, holds_a_lossy_stream
-from composer_ft.utils import liveness
-from composer_ft.utils.parsing import unknown
-
-_TEXT = {"encoding": "utf-8-sig"}
-_CSV = {"keep_default_na": False, "skipinitialspace": True, **_TEXT}  # Or a text that reads "NA" would be missing.
-_FORMATS: dict[str, dict[str, Any]] = {"json": {}, "csv": _CSV, "parquet": {}, "text": _TEXT, "arrow": {}}
-"""The file formats, each with its default arguments for ``load_dataset``."""
-_ROWS_A_READ = 1000
+from composer_ft.utils.logging import first_few
 
 
 def dataset(
     context: Context,
-    path: str,
+    path: str | None = None,
     data_files: str | Sequence[str] | None = None,
     split: str = "train",
     streaming: bool = False,
@@ -40,188 +34,174 @@ def dataset(
     label_column: str = "label",
     load_arguments: dict[str, Any] | None = None,
 ) -> Any:
-    """Rows from the ``datasets`` library.
+    """Rows of files, or of a dataset on the Hugging Face hub.
 
     Args:
-        path: json, csv, parquet, text or arrow, with ``data_files``; a folder; or a name on the hub.
+        path: json, csv, parquet, text or arrow, with ``data_files``, whose suffix is the default; a folder; or a name
+            on the hub.
         data_files: One or more paths or globs.
         split: The split to read.
         streaming: Read the rows as a stream, in order.
         config_name: The dataset's configuration on the hub.
-        text_column: The column with a language model's document, or a classifier's text.
+        text_column: The column with a language model's document, or a classifier's text. Rows with ``input_ids`` are
+            taken as they are, unless this names another column than ``text``.
         text_pair_column: The column with the second text, for a classifier of pairs.
         input_column: The column with the list of features for ``mlp``.
         label_column: The column with the label, as a name or a number.
-        load_arguments: More for ``load_dataset``.
+        load_arguments: More for ``load_dataset``, such as ``encoding``, ``sep`` or ``skiprows``.
     """
-    path = {"jsonl": "json"}.get(path, path)
-    files = None
-    options = {**_FORMATS.get(path, {}), **(load_arguments or {})}
-    if path in _FORMATS:
-        if data_files is None:
-            raise BadArgument("path", f"{path} needs data_files")
-        files = paths.matching(context.folder, data_files, "data_files")
-        data_files = [glob.escape(str(file)) for file in files]
-    elif (local := paths.existing(context.folder, path)) is not None and local.is_file():
-        raise BadArgument("path", f"takes a format, such as json. Did you mean data_files: {path}?")
-    else:
-        path = str(local or path)
-    rows = datasets.load_dataset(path, config_name, data_files=data_files, split=split, streaming=streaming, **options)
-    first = next(iter(copy.deepcopy(rows)), None)
-    if first is None:
-        raise ValueError("it has no rows")
-
-    def column(argument: str, name: str) -> str:
-        if name not in first and path == "csv" and len(first) == 1:
-            hint = "If commas do not separate them, add load_arguments: {sep: ';'}"
-            raise BadArgument(argument, f"the only column is {next(iter(first))!r}. {hint}")
-        if name not in first:
-            raise BadArgument(argument, unknown("column", name, first))
-        return name
-
-    is_tokenised = "input_ids" in first and text_column not in first
-    columns: dict[str, str] = {}
+    location = tables.locate(context, path, data_files, split, config_name, load_arguments)
+    # Edition 1, and a model that takes no text, get the rows with the types that the library gives them.
+    of_files = None if context.is_legacy or context.tokenizer is None else tables.table_of_files(context, location)
+    source = _Input(context, location, of_files or location.load(streaming), streaming)
+    table = source.table
+    is_tokenised = table.has("input_ids") and _prefers_ids(context, table, text_column)
     if context.labels is not None:
-        columns = {"label": column("label_column", label_column)}
-        columns |= {"input_ids": "input_ids"} if is_tokenised else {"text": column("text_column", text_column)}
-        columns |= {"text_pair": column("text_pair_column", text_pair_column)} if text_pair_column else {}
-        if not streaming:
-            _check_labels(rows, columns, context.labels)
-    elif context.tokenizer is not None and not is_tokenised:
-        if not isinstance(first[column("text_column", text_column)], str | None):
-            raise BadArgument("text_column", f"{text_column!r} holds no text, but {first[text_column]!r:.60}")
-        if not streaming:
-            return text.packed(context, [_identity(rows), text_column], lambda: _pieces(rows, text_column))
-        return _Stream(rows, files, _Packer(context.tokenizer, text_column, context.require_tokenizer()))
-    elif context.takes_pairs:
-        columns = {"input": column("input_column", input_column), "label": column("label_column", label_column)}
-    sample = _Sample(columns, context.takes_pairs)
-    return _Stream(rows, files, sample) if streaming else _Rows(rows, sample)
+        texts = {} if is_tokenised else {"text": table.require("text_column", text_column)}
+        texts |= {"text_pair": table.require("text_pair_column", text_pair_column)} if text_pair_column else {}
+        return _classified(source, table.require("label_column", label_column), texts, is_tokenised)
+    if context.tokenizer is not None and not is_tokenised:
+        return _documents(source, table.require("text_column", text_column))
+    if is_tokenised and context.collate is not None and not context.is_legacy:
+        return _tokenised(source)
+    if not context.takes_pairs:
+        return _as_loaded(source, _Picked({}))
+    columns = {
+        "input": table.require("input_column", input_column),
+        "label": table.require("label_column", label_column),
+    }
+    _check_order_of_classes(source, label_column)
+    return _as_loaded(source, _Picked(columns, as_pair=True))
 
 
-class _Sample:
-    """Turns a row into a sample. It has the same shape as ``_Packer``, so that a stream can take either."""
+class _Input:
+    """A dataset's rows. ``rows`` is a ``Table`` of files, or what the ``datasets`` library has loaded."""
 
-    def __init__(self, columns: dict[str, str], as_pair: bool) -> None:
-        self._columns = columns
-        self._as_pair = as_pair
+    def __init__(self, context: Context, location: Location, rows: Any, is_stream: bool) -> None:
+        self.context = context
+        self.location = location
+        self.rows = rows
+        self.is_stream = is_stream
+        self.table = rows if isinstance(rows, Table) else tables.table_of_library(rows, location)
+        if is_stream:
+            context.notes.append("A stream is read as it trains, so only the log counts what it leaves out or cuts.")
 
-    def add(self, row: dict[str, Any], waiting: list[Any]) -> None:
-        waiting.append(row)
+    @property
+    def digest(self) -> str:
+        """Of a stream."""
+        files = self.location.files
+        return paths.digest_of_sizes(None, files) if files else f"{self.rows.num_shards} shards"
 
-    def take(self, waiting: list[Any]) -> Any:
-        return self.of(waiting.pop()) if waiting else None
+    def stream(self, encode: EncodeRow) -> Any:
+        """Stream what ``encode`` makes of the rows. The first are tried now, so that a mistake shows early."""
+        for row in self.table.first_rows:
+            try:
+                encode(row, Counts())
+            except ValueError as error:
+                raise ValueError(f"{row.place}: {error}") from None
+        return hf_stream.stream_of_samples(self.rows, self.digest, encode)
 
-    def of(self, row: dict[str, Any]) -> Any:
-        picked = {key: row[column] for key, column in self._columns.items()} or row
-        return (torch.tensor(picked["input"], dtype=torch.float32), picked["label"]) if self._as_pair else picked
+
+def _prefers_ids(context: Context, table: Table, text_column: str) -> bool:
+    if context.is_legacy or context.collate is None:  # A model of the user's has no batches of rows of any length.
+        if table.has(text_column) and context.tokenizer is not None:
+            context.notes.append(f"Its input_ids are not used, as the tokens are made from {text_column!r}.")
+        return text_column not in table.columns
+    return text_column == "text" or not table.has(text_column)
 
 
-class _Packer:
-    """Tokenises a stream's rows, and cuts the tokens into samples of one length."""
+def _documents(source: _Input, column: str) -> Any:
+    context = source.context
+    try:
+        text.text_in(source.table.first_rows[0], column)
+    except ValueError as error:
+        raise BadArgument("text_column", f"{error}. Conversations go into a dataset of the kind chat") from None
+    if not source.is_stream:
+        return text.packed_column(context, source.table, column)
+    make = functools.partial(text.tokens_of_rows, DocumentTokenizer.of(context), column)
+    return hf_stream.stream_of_text(source.rows, source.digest, make, context.require_length())
 
-    def __init__(self, tokenizer: Any, column: str, length: int) -> None:
-        self._tokenizer = tokenizer
-        self._column = column
-        self._length = length
 
-    def add(self, row: dict[str, Any], waiting: list[int]) -> None:
-        if row[self._column]:
-            waiting.extend(text.tokenised(self._tokenizer, [(row[self._column], True)]))
+def _tokenised(source: _Input) -> Any:
+    context = source.context
+    encode = Tokenised(context.vocabulary)
+    if source.is_stream:
+        return source.stream(encode)
+    examples = Examples(context, source.table, ["tokenised", context.vocabulary], encode, SEQUENCE_COLUMNS)
+    return Sequences(context, examples, with_positions=False)
 
-    def take(self, waiting: list[int]) -> dict[str, torch.Tensor] | None:
-        if len(waiting) < self._length:
-            return None
-        ids = torch.tensor(waiting[: self._length])
-        waiting[: self._length] = []
-        return {"input_ids": ids, "labels": ids.clone()}
+
+def _classified(source: _Input, label_column: str, texts: dict[str, str], is_tokenised: bool) -> Any:
+    context = source.context
+    assert context.labels is not None
+    if context.is_legacy:
+        ids = {"input_ids": "input_ids"} if is_tokenised else {}
+        return _as_loaded(source, _Picked({"label": label_column, **ids, **texts}))
+    _check_order_of_classes(source, label_column)
+    text_columns = [] if is_tokenised else list(texts.values())
+    settings = context.vocabulary, context.require_length(), context.labels, label_column, text_columns
+    encode = Classified(context.tokenizer, *settings)
+    if source.is_stream:
+        return source.stream(encode)
+    return _Classified(context, Examples(context, source.table, ["classified", *settings], encode, CLASSIFIED_COLUMNS))
+
+
+def _check_order_of_classes(source: _Input, column: str) -> None:
+    """Labels that go by their numbers must be numbered alike in all datasets."""
+    context = source.context
+    label = source.table.first_rows[0].get(column)
+    if (
+        context.is_legacy
+        or not isinstance(label, ClassValue)
+        or not classes.goes_by_number(label, context.labels or [])
+    ):
+        return
+    if list(label.names) != (first := context.first_classes(list(label.names))):
+        cause = f"its classes ({first_few(label.names)}) are numbered unlike another dataset's ({first_few(first)})"
+        raise BadArgument("label_column", f"{cause}. A text classifier matches them by name if it has them as labels")
+
+
+class _Classified(Dataset[dict[str, torch.Tensor]], Digested):
+    def __init__(self, context: Context, examples: Examples) -> None:
+        if not examples.count:
+            raise ValueError(" ".join(["no row is left.", *context.notes]))
+        self._examples = examples
+        self.digest = examples.digest
+
+    def __len__(self) -> int:
+        return self._examples.count
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        columns = {column: self._examples.get(column, index) for column in CLASSIFIED_COLUMNS}
+        return {column: values for column, values in columns.items() if len(values)}
+
+
+@dataclass(frozen=True)
+class _Picked:
+    """Takes some columns of a row, under the model's names for them, or else all."""
+
+    columns: dict[str, str]
+    as_pair: bool = False
+
+    def __call__(self, row: Row, counts: Counts) -> Any:
+        picked = {key: row.get(column) for key, column in self.columns.items()} or row.values
+        picked = {key: value.number if isinstance(value, ClassValue) else value for key, value in picked.items()}
+        return (torch.tensor(picked["input"], dtype=torch.float32), picked["label"]) if self.as_pair else picked
+
+
+def _as_loaded(source: _Input, picked: _Picked) -> Any:
+    rows = source.location.load(source.is_stream) if isinstance(source.rows, Table) else source.rows
+    return hf_stream.stream_of_samples(rows, source.digest, picked) if source.is_stream else _Rows(rows, picked)
 
 
 class _Rows(Dataset[Any], Digested):
-    def __init__(self, rows: datasets.Dataset, sample: _Sample) -> None:
+    def __init__(self, rows: Any, picked: _Picked) -> None:
         self._rows = rows
-        self._sample = sample
+        self._picked = picked
         self.digest = fingerprint_of(rows)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Any:
-        return self._sample.of(self._rows[index])
-
-
-class _Source(ChecksItsStream):
-    def __init__(self, rows: Any) -> None:
-        self.rows = rows
-        self.reading = rows
-        self.is_whole = not holds_a_lossy_stream(rows)
-
-    def read_from(self, state: dict[str, Any] | None, seen: int) -> Iterator[Any]:
-        """Read the rows after the first ``seen``. Where the library's ``state`` is exact, those are not read again."""
-        # A copy, as the library's stream would start every later pass from the state that it was once given.
-        self.reading = copy.deepcopy(self.rows)
-        if self.is_whole and state is not None:
-            self.reading.load_state_dict(state)
-            seen = 0
-        rows = iter(self.reading)
-        for _ in islice(rows, seen):
-            liveness.tick()
-        return rows
-
-
-class _Stream(IterableDataset[Any], Digested, ContinuesAcrossEpochs):
-    """The rows in their order, dealt out to the ranks in turn."""
-
-    def __init__(self, rows: Any, files: list[Any] | None, maker: _Sample | _Packer) -> None:
-        self._source = _Source(rows)
-        self._maker = maker
-        self.digest = paths.digest_of_sizes(None, files) if files else f"{rows.num_shards} shards"
-        self._rank = dist.get_global_rank()
-        self._ranks = dist.get_world_size()
-        self._seen = 0
-        self._waiting: list[Any] = []
-        self._loaded: dict[str, Any] | None = None
-
-    def state_dict(self) -> dict[str, Any]:
-        if self._loaded is not None:
-            return self._loaded
-        rows = self._source.reading.state_dict() if self._seen and self._source.is_whole else None
-        return {"rows": rows, "seen": self._seen, "waiting": list(self._waiting)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loaded = state
-
-    def __iter__(self) -> Iterator[Any]:
-        loaded = self._loaded or {"rows": None, "seen": 0, "waiting": []}
-        self._loaded = None
-        self._seen = loaded["seen"]
-        self._waiting = list(loaded["waiting"])
-        rows = self._source.read_from(loaded["rows"], self._seen)
-        while True:
-            while (sample := self._maker.take(self._waiting)) is not None:
-                yield sample
-            if (row := next(rows, None)) is None:
-                return
-            self._seen += 1
-            if (self._seen - 1) % self._ranks == self._rank:
-                self._maker.add(row, self._waiting)
-
-
-def _identity(rows: datasets.Dataset) -> Any:
-    return [len(rows), str(rows.split), [file["filename"] for file in rows.cache_files], fingerprint_of(rows)]
-
-
-def _pieces(rows: datasets.Dataset, column: str) -> Iterator[text.Piece]:
-    for batch in rows.select_columns(column).iter(_ROWS_A_READ):
-        yield from ((document, True) for document in batch[column] if document)
-
-
-def _check_labels(rows: datasets.Dataset, columns: dict[str, str], labels: list[str]) -> None:
-    for key, column in columns.items():
-        if empty := rows.data.column(column).null_count:
-            raise BadArgument(f"{key}_column", f"{empty:,} rows have no {column!r}")
-    for label in rows.unique(columns["label"]):
-        try:
-            class_of(label, labels)
-        except ValueError as error:
-            raise BadArgument("label_column", str(error)) from None
+        return self._picked(Row(self._rows[index], "", 0), Counts())

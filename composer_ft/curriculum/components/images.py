@@ -162,10 +162,9 @@ def _opacity(image: Image.Image) -> Image.Image:
 
 def survey(context: Context, files: Sequence[Path]) -> Findings:
     """Decode each file, unless the cache has what that found for the same paths, sizes and modification times."""
-    name = f"images-{_key(files, context.is_legacy)}.json"
-    if (findings := _cached(context.cache / name)) is not None:
+    entry = context.cache / f"images-{_key(files, context.is_legacy)}.json"
+    if (findings := _cached(entry)) is not None:
         return findings
-    entry = (context.scratch or context.cache) / name
     with _locked(entry.with_suffix(".lock")):  # The first rank to come decodes, and the others find it done.
         if (findings := _cached(entry)) is not None:
             return findings

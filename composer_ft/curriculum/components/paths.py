@@ -44,6 +44,11 @@ def digest_of_sizes(root: Path | None, files: Iterable[Path]) -> str:
     return xxhash.xxh3_64_hexdigest(repr(rows).encode())
 
 
+def stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
+    """What changes when a file is written to: its path, size and time."""
+    return [(str(path.resolve()), (status := path.stat()).st_size, status.st_mtime_ns) for path in files]
+
+
 def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 

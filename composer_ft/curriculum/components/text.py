@@ -1,35 +1,30 @@
-"""Text, tokenised and packed once, and then read from a memory map."""
+"""Documents, joined and cut into samples of one length."""
 
-import fcntl
-import json
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+import functools
+import io
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 import torch
-import xxhash
 from torch.utils.data import Dataset
 
-from composer_ft.curriculum.components import BadArgument, Context
+from composer_ft.curriculum.components import BadArgument, Context, token_cache
 from composer_ft.curriculum.components import paths as find
+from composer_ft.curriculum.components.counts import Counts
+from composer_ft.curriculum.components.documents import DocumentTokenizer, Piece, pieces_of
+from composer_ft.curriculum.components.readers import Row, open_text
+from composer_ft.curriculum.components.tables import Table
+from composer_ft.curriculum.components.token_cache import Part
 from composer_ft.data.fingerprint import Digested
-from composer_ft.utils.caching import cache_by_identity
-from composer_ft.utils.logging import log_info
 
-Piece = tuple[str, bool]
-"""Some text, and whether a document ends with it."""
-
-_LAYOUT = 1
-"""Change it with whatever changes the tokens, or saved runs would meet other data under the same name."""
 _CHARACTERS_A_PIECE = 1 << 16
-_PIECES_A_CALL = 64
+"""It decides the tokens of runs in edition 1."""
 
 
 def text(context: Context, paths: str | Sequence[str]) -> "PackedText":
-    """UTF-8 files, each of them one document.
+    """UTF-8 files, each of them one document. They may be compressed.
 
     Args:
         paths: One or more paths or globs.
@@ -37,45 +32,72 @@ def text(context: Context, paths: str | Sequence[str]) -> "PackedText":
     if context.labels is not None:
         raise ValueError("plain text has no labels for a classifier. Use hf, with JSON Lines, CSV or Parquet")
     files = find.matching(context.folder, paths, "paths")
-    stamps = [(str(path.resolve()), (status := path.stat()).st_size, status.st_mtime_ns) for path in files]
-    return packed(context, stamps, lambda: (piece for path in files for piece in _pieces(path)))
+    documents = DocumentTokenizer.of(context)
+    parts = [Part(path.stat().st_size, functools.partial(_pieces_of_a_file, path)) for path in files]
+    return _packed(context, find.stamps(files), parts, lambda pieces, counts: documents.tokens_of(pieces))
 
 
-def packed(context: Context, identity: Any, pieces: Callable[[], Iterable[Piece]]) -> "PackedText":
-    """Tokenise ``pieces`` into the cache, unless they are there. ``identity`` must change whenever they do."""
-    length = context.require_tokenizer()
-    key = xxhash.xxh3_128_hexdigest(json.dumps([_LAYOUT, identity, _digest_of(context.tokenizer)]).encode())
-    place = context.cache / key
-    if (contents := _contents(place)) is None:
-        place = (context.scratch or context.cache) / key
-        place.parent.mkdir(parents=True, exist_ok=True)
-        with place.with_suffix(".lock").open("w") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)  # The first rank to come tokenises, and the others find it done.
-            contents = _contents(place) or _write(place, context.tokenizer, pieces())
-    if contents["tokens"] < length:
-        raise ValueError(f"it has {contents['tokens']:,} tokens, too few for one sample of {length:,}")
-    return PackedText(place.with_suffix(".tokens"), contents, length)
+def packed_column(context: Context, table: Table, column: str) -> "PackedText":
+    """Take each row's value in ``column`` as a document."""
+    encode = functools.partial(tokens_of_rows, DocumentTokenizer.of(context), column)
+    return _packed(context, [table.identity, column], table.parts, encode)
 
 
-def tokenised(tokenizer: Any, pieces: Sequence[Piece]) -> list[int]:
-    end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-    rows = tokenizer([text for text, _ in pieces], add_special_tokens=False, verbose=False)["input_ids"]
-    tokens: list[int] = []
-    for row, (_, is_last) in zip(rows, pieces, strict=True):
-        tokens += [*row, end] if is_last and end is not None else row
-    return tokens
+def tokens_of_rows(documents: DocumentTokenizer, column: str, rows: Sequence[Row], counts: Counts) -> list[int]:
+    """Tokenise the documents in ``column``, and count the rows that have none."""
+    pieces: list[Piece] = []
+    for row in rows:
+        counts.rows += 1
+        document = text_in(row, column)
+        if not document:
+            counts.add(f"left out, as they have no {column!r}", row.place)
+        elif len(document) <= _CHARACTERS_A_PIECE or documents.is_legacy:
+            pieces.append(Piece(document, row.place))
+        else:
+            pieces += pieces_of(_blocks(io.StringIO(document, newline="")), row.place)
+    return documents.tokens_of(pieces)
+
+
+def text_in(row: Row, column: str) -> str | None:
+    """A row's text. An export from a spreadsheet has a number where the text is one, such as 1984."""
+    value = row.get(column)
+    if not isinstance(value, str | int | float | None):
+        raise ValueError(f"{column!r} holds no text, but {value!r:.60}")
+    return None if value is None or value != value else str(value)
+
+
+def _packed(context: Context, identity: Any, parts: Sequence[Part], tokens_of: Any) -> "PackedText":
+    def encode(items: list[Any], counts: Counts) -> dict[str, list[int]]:
+        return {"tokens": tokens_of(items, counts)}
+
+    dtype = "<u2" if len(context.tokenizer) <= 1 << 16 else "<u4"
+    entry = token_cache.cached(context, ["text", context.is_legacy, identity], parts, encode, {"tokens": dtype})
+    return PackedText(context, _CachedTokens(entry))
+
+
+class _CachedTokens:
+    def __init__(self, entry: token_cache.Entry) -> None:
+        self._entry = entry
+        self.digest = entry.digest
+        self.count = entry.lengths["tokens"]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._entry["tokens"][start:stop]
 
 
 class PackedText(Dataset[dict[str, torch.Tensor]], Digested):
-    """Consecutive stretches of ``max_seq_len`` tokens. What is left over at the end is dropped."""
+    """Consecutive stretches of ``max_seq_len`` tokens. ``tokens`` has a ``count``, a ``digest`` and ``read``."""
 
-    def __init__(self, path: Path, contents: dict[str, Any], max_seq_len: int) -> None:
-        self._path = path
-        self._dtype = contents["dtype"]
-        self.digest = contents["digest"]
-        self.max_seq_len = max_seq_len
-        self._length = contents["tokens"] // max_seq_len
-        self._tokens: np.ndarray | None = None
+    def __init__(self, context: Context, tokens: Any) -> None:
+        self._tokens = tokens
+        self.digest = tokens.digest
+        self.max_seq_len = context.require_length()
+        self._length, rest = divmod(tokens.count, self.max_seq_len)
+        if not self._length:
+            causes = "".join(f". {note.rstrip('.')}" for note in context.notes)
+            raise ValueError(f"it has {tokens.count:,} tokens, too few for one sample of {self.max_seq_len:,}{causes}")
+        if rest:
+            context.notes.append(f"The last {rest:,} of {tokens.count:,} tokens are left out, as they fill no sample.")
 
     def __len__(self) -> int:
         return int(self._length)
@@ -83,69 +105,28 @@ class PackedText(Dataset[dict[str, torch.Tensor]], Digested):
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         if not 0 <= index < self._length:
             raise IndexError(index)
-        if self._tokens is None:
-            self._tokens = np.memmap(self._path, self._dtype, "r")
         start = index * self.max_seq_len
-        ids = torch.from_numpy(np.array(self._tokens[start : start + self.max_seq_len], dtype=np.int64))
+        ids = torch.from_numpy(np.array(self._tokens.read(start, start + self.max_seq_len), dtype=np.int64))
         return {"input_ids": ids, "labels": ids.clone()}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_tokens": None}  # Pickling a memory map would copy the whole file.
 
-
-def _pieces(path: Path) -> Iterator[Piece]:
+def _pieces_of_a_file(path: Path) -> Iterator[Piece]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            while piece := file.read(_CHARACTERS_A_PIECE):
-                if "\0" in piece:
-                    raise UnicodeError
-                yield piece + file.readline(_CHARACTERS_A_PIECE), False
-            if file.tell():
-                yield "", True
+        with open_text(path) as file:
+            yield from pieces_of(_without_nul(_blocks(file)), str(path))
     except UnicodeError:
         raise BadArgument("paths", f"{path} is not text in UTF-8. Save it in that encoding") from None
+    except (OSError, EOFError) as error:
+        raise BadArgument("paths", f"{path} cannot be read: {error}") from None
 
 
-def _contents(place: Path) -> dict[str, Any] | None:
-    """What a cache entry says of itself, if it is whole."""
-    try:
-        contents: dict[str, Any] = json.loads(place.with_suffix(".json").read_bytes())
-        size = contents["tokens"] * np.dtype(contents["dtype"]).itemsize
-        return contents if place.with_suffix(".tokens").stat().st_size == size else None
-    except (FileNotFoundError, ValueError, KeyError):
-        return None
+def _blocks(file: TextIO) -> Iterator[str]:
+    while block := file.read(_CHARACTERS_A_PIECE):
+        yield block + file.readline(_CHARACTERS_A_PIECE)
 
 
-def _write(place: Path, tokenizer: Any, pieces: Iterable[Piece]) -> dict[str, Any]:
-    """Write a cache entry, and return its contents."""
-    log_info(f"Tokenising into {place.parent}.", any_rank=True)
-    dtype = "<u2" if len(tokenizer) <= 1 << 16 else "<u4"
-    digest = xxhash.xxh3_64()
-    count = 0
-    left = iter(pieces)
-    partial = place.with_suffix(f".{os.uname().nodename}.partial")
-    try:
-        with partial.open("wb") as file:
-            while some := list(islice(left, _PIECES_A_CALL)):
-                tokens = np.array(tokenised(tokenizer, some), dtype=dtype)
-                digest.update(content := tokens.tobytes())
-                file.write(content)
-                count += len(tokens)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(place.with_suffix(".tokens"))
-        contents = {"dtype": dtype, "tokens": count, "digest": digest.hexdigest()}
-        partial.write_text(json.dumps(contents))
-        partial.replace(place.with_suffix(".json"))
-        return contents
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-@cache_by_identity
-def _digest_of(tokenizer: Any) -> str:
-    rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else tokenizer.get_vocab()
-    if tokenizer.is_fast:
-        rules.update(truncation=None, padding=None)  # Each call sets these anew.
-    described = [type(tokenizer).__name__, tokenizer.eos_token_id, rules]
-    return xxhash.xxh3_128_hexdigest(json.dumps(described, sort_keys=True).encode())
+def _without_nul(blocks: Iterable[str]) -> Iterator[str]:
+    for block in blocks:
+        if "\0" in block:  # UTF-16 without a mark is valid UTF-8.
+            raise UnicodeError
+        yield block

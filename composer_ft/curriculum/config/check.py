@@ -6,14 +6,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from composer_ft.curriculum.config.schema import Curriculum, EarlyStop, Export, Stage
+from composer_ft.curriculum.config.schema import Curriculum, EarlyStop, Export, Loss, Stage
 from composer_ft.curriculum.config.source import Keys, Source, read
 from composer_ft.errors import CurriculumError
 from composer_ft.storage.registry import SCHEMES, why_not_served
 from composer_ft.utils.parsing import unknown
 
 _MOST_MISTAKES = 20
-_SECTIONS: dict[str, Any] = {"early_stop": EarlyStop, "export": Export}
+_SECTIONS: dict[str, Any] = {"early_stop": EarlyStop, "export": Export, "loss": Loss}
 _Mistakes = Iterator[tuple[Keys, str]]
 """The place and the cause of each."""
 
@@ -59,6 +59,8 @@ def _contradictions(curriculum: Curriculum) -> _Mistakes:
         yield ("best_metric",), f"takes an evaluation set and a metric, such as held_out/CrossEntropy: {hint}"
     if curriculum.export is not None and not (curriculum.export.huggingface or curriculum.export.safetensors):
         yield ("export",), "needs huggingface or safetensors, to say where to write"
+    if curriculum.eval_first and not evaluated:
+        yield ("eval_first",), "needs eval_datasets"
     if curriculum.rank_invariant:
         yield from _against_invariance(curriculum)
     yield from _unknown_datasets(curriculum, ("eval_datasets",), curriculum.eval_datasets)
@@ -86,6 +88,7 @@ def _stage_contradictions(curriculum: Curriculum, stage: Stage) -> _Mistakes:
     # The first weights of all ramps, and then the last.
     if not all(map(any, zip(*filter(None, stage.data.values()), strict=True))):
         yield ("data",), "the weights are all 0"
+    yield from _against_the_loss(curriculum, stage)
     yield from _unknown_datasets(curriculum, ("eval_datasets",), stage.eval_datasets or [])
     if (stop := stage.early_stop) is None:
         return
@@ -97,6 +100,17 @@ def _stage_contradictions(curriculum: Curriculum, stage: Stage) -> _Mistakes:
     interval = curriculum.eval_interval_of(stage)
     if interval is None or interval.endswith("sec"):
         yield ("early_stop",), "needs an eval_interval in ep, ba, sp or tok, here or at the top"
+
+
+def _against_the_loss(curriculum: Curriculum, stage: Stage) -> _Mistakes:
+    for name in filter(curriculum.datasets.__contains__, stage.data):
+        is_pairs = curriculum.kind_of(name) == "preferences"
+        if is_pairs and stage.loss is None:
+            yield ("data",), f"{name} has preferences, which need loss: dpo in the stage, and no other data"
+        if stage.loss is not None and not is_pairs:
+            yield ("loss",), f"dpo needs datasets of the kind preferences, but {name} is {curriculum.kind_of(name)}"
+    if stage.loss is not None and "fsdp" in (curriculum.parallelism_config or {}):
+        yield ("loss",), "the reference of dpo cannot be saved under fsdp. Use fsdp2"
 
 
 def _unknown_datasets(curriculum: Curriculum, keys: Keys, names: list[str]) -> _Mistakes:

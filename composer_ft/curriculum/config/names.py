@@ -29,6 +29,9 @@ KNOWN: dict[str, dict[str, str]] = {
         "spirals": f"{_COMPONENTS}.toys.spirals",
         "text": f"{_COMPONENTS}.text.text",
         "hf": f"{_COMPONENTS}.hf_data.dataset",
+        "tokens": f"{_COMPONENTS}.token_files.tokens",
+        "chat": f"{_COMPONENTS}.chat.chat",
+        "preferences": f"{_COMPONENTS}.chat.preferences",
         "image_folder": f"{_COMPONENTS}.vision.image_folder",
         "streaming": f"{_COMPONENTS}.shards.dataset",
     },
@@ -90,6 +93,12 @@ def import_path(kind: str, name: str) -> str | None:
     if is_import_path(name):
         return name
     return _BY_LETTERS[kind].get(name.lower().replace("_", ""))
+
+
+def known_name(kind: str, name: str) -> str:
+    """The usual spelling of a built-in name, or else an import path as it is."""
+    path = str(import_path(kind, name))
+    return next((known for known, own in KNOWN[kind].items() if own == path), path)
 
 
 def is_import_path(name: str) -> bool:

@@ -9,6 +9,7 @@ from composer_ft.curriculum.config.values import (
     CountOrTime,
     Duration,
     Interval,
+    Location,
     Microbatch,
     Name,
     Names,
@@ -46,6 +47,10 @@ class Component(BaseModel):
         return dict(extra.get(_ARGUMENTS, extra))
 
 
+def _with_a_name(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
 def _component(kind: str) -> Any:
     """Make the type of one component of a kind. The file may give its name alone."""
 
@@ -55,7 +60,7 @@ def _component(kind: str) -> Any:
         return component
 
     examples = Field(json_schema_extra={"properties": {"name": {"examples": list(names.KNOWN[kind])}}})
-    name_alone = BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value, Component | str)
+    name_alone = BeforeValidator(_with_a_name, Component | str)
     return Annotated[Component, name_alone, AfterValidator(checked), examples]
 
 
@@ -111,6 +116,15 @@ class EarlyStop(_Section):
     """Whether lower or higher is better; needed only if neither the metric nor its name says."""
 
 
+class Loss(_Section):
+    """What a stage trains on in place of the model's own loss."""
+
+    name: Literal["dpo"]
+    """Direct preference optimisation, on preferences, against the model as it was when the stage began."""
+    beta: float = Field(default=0.1, gt=0, allow_inf_nan=False)
+    """The higher it is, the closer the model stays to that reference."""
+
+
 class Stage(_Section):
     """One stretch of training, which runs as one fit()."""
 
@@ -124,6 +138,10 @@ class Stage(_Section):
     """The samples of a step over all ranks, for this stage only."""
     device_train_microbatch_size: Microbatch = None
     """The samples of one forward pass on a rank, or auto on a GPU, for this stage only."""
+    max_seq_len: Positive | None = None
+    """The number of tokens in a sample of text, for this stage's training only."""
+    loss: Annotated[Loss | None, BeforeValidator(_with_a_name, Loss | Literal["dpo"] | None)] = None
+    """Another loss than the model's own, such as {name: dpo, beta: 0.1}."""
     optimizer: Optimizer | None = None
     """A new optimizer, from this stage on."""
     lr: float | None = Field(default=None, ge=0, allow_inf_nan=False)
@@ -161,12 +179,14 @@ class Stage(_Section):
 class Export(_Section):
     """What to write when the run has finished, at a path relative to the working directory or at a bucket's URL."""
 
-    huggingface: Text | None = None
+    huggingface: Location | None = None
     """A folder that transformers loads, with LoRA merged in."""
-    safetensors: Text | None = None
+    safetensors: Location | None = None
     """A .safetensors file of the weights."""
     averaged: bool = False
     """Export the averaged weights of EMA or SWA."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """The type to write the weights in; by default that in which they trained, and float32 with LoRA merged in."""
 
 
 class Curriculum(_Section):
@@ -178,7 +198,7 @@ class Curriculum(_Section):
     """The seed of the model's first weights, the data and the training."""
     variables: Any = None
     """A free place for values that ${variables.name} or a YAML alias refers to."""
-    save_folder: Text
+    save_folder: Location
     """Where the run is saved and resumed from: a path relative to the working directory, or an object store's URL."""
     save_interval: SaveInterval = "1ep"
     """How often to save, besides at each stage's end: in ep, ba, sp or tok, a wall time such as 10min, or auto."""
@@ -234,7 +254,7 @@ class Curriculum(_Section):
     """Give the same bits on any number of ranks. It needs a number as device_train_microbatch_size."""
     progress_bar: bool = True
     """Show a progress bar for the stage that is training."""
-    cache_dir: Text | None = None
+    cache_dir: Location | None = None
     """Where tokenised text is cached; by default $XDG_CACHE_HOME/composer_ft, or else ~/.cache/composer_ft."""
     tokenizer: Text | None = None
     """The Hugging Face name or the folder of the tokenizer for text datasets; by default the model's."""
@@ -243,7 +263,7 @@ class Curriculum(_Section):
     model: Model
     """The model: a built-in name or an import path, with its arguments."""
     optimizer: Optimizer
-    """The optimizer: a built-in name or an import path, with its arguments."""
+    """The optimizer: a built-in name or an import path, with its arguments and any param_groups."""
     scheduler: Scheduler | None = None
     """One learning rate schedule over all stages together; by default the learning rate is constant."""
     algorithms: Algorithms = []
@@ -256,6 +276,8 @@ class Curriculum(_Section):
     """The datasets under names of your choice, each a built-in name or an import path with its arguments."""
     eval_datasets: Names = []
     """The names of the datasets to evaluate at each stage's end."""
+    eval_first: bool = False
+    """Also evaluate before the first step."""
     eval_interval: Interval | None = None
     """Also evaluate this often, counted from the run's start: in ep, ba, sp or tok, or a wall time."""
     eval_subset_num_batches: Positive | None = None
@@ -273,6 +295,20 @@ class Curriculum(_Section):
     def retention(self) -> Retention:
         counts = self.save_num_checkpoints_to_keep, self.keep_every, self.keep_best
         return Retention(*counts, self.best_metric, self.best_mode)
+
+    def kind_of(self, dataset: str) -> str:
+        """The built-in name, or else the import path, of what builds a dataset."""
+        return names.known_name("dataset", self.datasets[dataset].name)
+
+    def is_a_built_in_stream(self, dataset: str) -> bool:
+        is_streamed = str(self.datasets[dataset].arguments.get("streaming")).lower() in ("true", "yes", "on", "1")
+        return self.kind_of(dataset) == "streaming" or (self.kind_of(dataset) == "hf" and is_streamed)
+
+    def chat_templates(self) -> list[Any]:
+        """The different templates that the datasets name."""
+        conversations = (name for name in self.datasets if self.kind_of(name) in ("chat", "preferences"))
+        named = [self.datasets[name].arguments.get("template") for name in conversations]
+        return [template for place, template in enumerate(named) if template and template not in named[:place]]
 
     def batch_size_of(self, stage: Stage) -> int:
         return stage.global_train_batch_size or self.global_train_batch_size

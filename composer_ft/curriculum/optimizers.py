@@ -1,0 +1,62 @@
+"""Build a curriculum's optimizer, with the groups of parameters that the file asks for."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from composer_ft.checkpoint.state.parameters import bare_model, saved_name
+from composer_ft.curriculum.build import as_numbers, build, takes_argument
+from composer_ft.curriculum.config.schema import Component
+from composer_ft.curriculum.config.source import Keys, Source
+from composer_ft.curriculum.config.values import one_or_many
+from composer_ft.utils.logging import first_few
+from composer_ft.utils.parsing import unknown
+
+_KEY = "param_groups"
+_EXAMPLE = '[{match: ["*.bias", "*norm*"], weight_decay: 0}]'
+
+
+def build_optimizer(source: Source, keys: Keys, component: Component, model: torch.nn.Module) -> Optimizer:
+    """The parameters that no group matches are the first group. Each of the others is in the first that matches it."""
+    optimizer: Optimizer
+    if not has_groups(source, component):
+        optimizer = build(source, keys, "optimizer", component, model.parameters())
+        return optimizer
+    arguments = component.arguments
+    groups = _groups(source, (*keys, _KEY), arguments.pop(_KEY) or [], model)
+    settings = [set(group) - {"params"} for group in groups]
+    optimizer = build(source, keys, "optimizer", Component.of(component.name, **arguments), groups)
+    for key in sorted(set().union(*settings) - optimizer.defaults.keys()):
+        raise source.error((*keys, _KEY), unknown(f"setting of {component.name}", key, optimizer.defaults))
+    return optimizer
+
+
+def has_groups(source: Source, component: Component) -> bool:
+    """Whether the file groups the parameters. An optimizer of the user's may have an argument of that name itself."""
+    return _KEY in component.arguments and not takes_argument(source, "optimizer", component, _KEY)
+
+
+def _groups(source: Source, keys: Keys, given: Any, model: torch.nn.Module) -> list[dict[str, Any]]:
+    if not isinstance(given, list) or not all(isinstance(group, dict) and group.get("match") for group in given):
+        raise source.error(keys, f"takes a list of groups, each with the names to match, such as {_EXAMPLE}")
+    names: dict[torch.nn.Parameter, list[str]] = {}
+    for name, parameter in bare_model(model).named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(saved_name(name))
+    examples = first_few((own[0] for own in names.values()), 3)
+    groups = []
+    for number, group in enumerate(given):
+        patterns = [str(pattern) for pattern in one_or_many(group["match"])]
+        matched = [p for p, own in names.items() if any(fnmatchcase(n, pattern) for n in own for pattern in patterns)]
+        if not matched:
+            earlier = " that an earlier group has not taken" if number else ""
+            raise source.error((*keys, number, "match"), f"matches no parameter{earlier}. Names are like {examples}")
+        settings = as_numbers({key: value for key, value in group.items() if key != "match"})
+        for key, value in settings.items():
+            if key in ("lr", "weight_decay") and not (isinstance(value, int | float) and value >= 0):
+                raise source.error((*keys, number, key), f"must be a number of 0 or more, not {value!r}")
+        groups.append({**settings, "params": matched})
+        for parameter in matched:
+            del names[parameter]
+    return [{"params": list(names)}, *groups] if names else groups
