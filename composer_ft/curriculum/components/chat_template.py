@@ -21,9 +21,18 @@ _CHATML = (
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 _TODAY = datetime.datetime(2025, 1, 1)
-"""For templates that print the date. With the real one, a restart on another day would find other tokens."""
+_DATE_CODES = [*(f"%{code}" for code in "aAbBdFHIjmMpSTwyYzZ"), "%-d", "%-m", "%e"]
+_FIXED_DATE = (
+    "{% macro strftime_now(pattern) %}{{ pattern"
+    + "".join(f" | replace('{code}', '{_TODAY.strftime(code)}')" for code in _DATE_CODES)
+    + " }}{% endmacro %}\n"
+)
+"""For templates that print the date. With the real one, a restart on another day would find other tokens.
+
+It is a macro, as transformers gives a template no function of the caller's.
+"""
 _MARKS_ITS_TURNS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_MARK = "\ue000"
+_MARK = "EndOfContent7f3a"
 _EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
 Span = tuple[int, int]
@@ -81,12 +90,30 @@ class ChatTemplate:
     @functools.cached_property
     def lacks_an_end(self) -> bool:
         """Whether the template writes nothing after an answer. The end of text then follows, or no answer would end."""
-        return self.tokenizer.eos_token_id is not None and not self._after(1, _EXCHANGE, {}).strip()
+        return self.tokenizer.eos_token_id is not None and not self._closing.strip()
 
     def end_token(self) -> int | None:
         """The special token that ends an answer, if there is one."""
-        (ids,) = tokenise(self.tokenizer, [self._after(1, _EXCHANGE, {})])["input_ids"]
+        (ids,) = tokenise(self.tokenizer, [self._closing])["input_ids"]
         return next((token for token in ids if token in self._special_tokens), None)
+
+    @functools.cached_property
+    def _closing(self) -> str:
+        """What the template writes after the last answer."""
+        closing = self._after(1, _EXCHANGE, {})
+        if closing is None:
+            raise ValueError("the chat template leaves out an answer that is plain text. Give the dataset another")
+        return closing
+
+    @functools.cached_property
+    def _unasked_prompt(self) -> str:
+        """The prompt for one more answer, which some templates write after the end token whether asked to or not."""
+        end = self.end_token()
+        if end is None:
+            return ""
+        rest: str = self._closing.partition(self.tokenizer.added_tokens_decoder[end].content)[2].lstrip()
+        is_a_prompt = self.render(_EXCHANGE[:1], {}, to_answer=True).endswith(rest)
+        return rest if is_a_prompt else ""
 
     @functools.cached_property
     def _special_tokens(self) -> set[int]:
@@ -105,30 +132,56 @@ class ChatTemplate:
 
     def _span_of(self, turn: int, messages: list[Message], options: dict[str, Any], whole: str) -> Span:
         """Find the characters of a turn: what the template adds for it, beyond its prompt for an answer."""
-        through = whole if turn == len(messages) - 1 else self.render(messages[: turn + 1], options)
         if not turn:  # Nothing has asked for it, so it is no answer.
             return 0, 0
         prompt = self.render(messages[:turn], options, to_answer=True)
+        through = whole if turn == len(messages) - 1 else self.render(messages[: turn + 1], options)
+        through = through.removesuffix(self._unasked_prompt)
         if whole.startswith(prompt) and whole.startswith(through):
             return len(prompt), len(through)
         # Many templates write a turn in another way once more follows. So compare only from a message's end on.
-        after_request = self._after(turn - 1, messages, options)
-        opening = common_prefix(after_request, self._after(turn - 1, messages[:turn], options, to_answer=True))
-        after_answer = self._after(turn, messages, options)
-        closing = common_prefix(after_answer, self._after(turn, messages[: turn + 1], options))
-        start = len(whole) - len(after_request) + len(opening)
-        stop = len(whole) - len(after_answer) + len(closing)
-        if stop < start:
+        parting = functools.partial(self._parting, messages, options, whole)
+        starts = (parting(place, turn, to_answer=True) for place in reversed(range(turn)))
+        start = next((found for found in starts if found is not None), len(common_prefix(prompt, whole)))
+        stop = parting(turn, turn + 1, to_answer=False)
+        if stop is None or self._holds_a_result(turn, messages, options, len(whole) - stop):
+            # Beside a call of a tool, the content may be left out or moved. What is kept of a turn is its end.
+            kept = _overlap(through[len(common_prefix(prompt, through)) :], whole[start:])
+            stop = start + kept if kept else None
+        if stop is None or stop < start:
             fix = "Give a template that has {% generation %} and {% endgeneration %} around them"
             raise ValueError(f"the assistant's turns cannot be told apart in what the template writes. {fix}")
         return start, stop
 
-    def _after(self, place: int, messages: list[Message], options: dict[str, Any], to_answer: bool = False) -> str:
-        """What the template writes after the content of one message, which is what stays if that gets longer."""
-        longer = {**messages[place], "content": messages[place]["content"] + _MARK}
-        text = self.render(messages, options, to_answer)
-        marked = self.render([*messages[:place], longer, *messages[place + 1 :]], options, to_answer)
-        return common_prefix(text[::-1], marked[::-1])[::-1]
+    def _holds_a_result(self, turn: int, messages: list[Message], options: dict[str, Any], left: int) -> bool:
+        """Whether a tool's result lies within the turn that called it, which ends ``left`` characters from the end."""
+        if turn == len(messages) - 1 or not messages[turn].get("tool_calls"):
+            return False
+        after_result = self._after(turn + 1, messages, options)
+        return after_result is not None and len(after_result) > left
+
+    def _parting(
+        self, messages: list[Message], options: dict[str, Any], whole: str, place: int, count: int, to_answer: bool
+    ) -> int | None:
+        """Where ``whole`` parts from the first ``count`` messages' text, compared from the content at ``place`` on."""
+        in_whole = self._after(place, messages, options)
+        in_first = self._after(place, messages[:count], options, to_answer)
+        if in_whole is None or in_first is None:
+            return None
+        shared = len(common_prefix(in_whole, in_first))
+        # That an answer begins with "<", as a prompt's "<think>" does, does not make that a part of the prompt.
+        (tokens,) = tokenise(self.tokenizer, [in_first], return_offsets_mapping=True)["offset_mapping"]
+        rest = in_whole[next((start for start, stop in tokens if start < shared < stop), shared) :]
+        return len(whole) - len(rest) if whole.endswith(rest) else None
+
+    def _after(
+        self, place: int, messages: list[Message], options: dict[str, Any], to_answer: bool = False
+    ) -> str | None:
+        """What the template writes after the content of one message, or None if it leaves that out."""
+        marked = {**messages[place], "content": messages[place]["content"] + _MARK}
+        text = self.render([*messages[:place], marked, *messages[place + 1 :]], options, to_answer)
+        _, mark, after = text.rpartition(_MARK)
+        return after if mark else None
 
     def _source(self, options: dict[str, Any]) -> str:
         if isinstance(self.jinja, str):
@@ -137,10 +190,16 @@ class ChatTemplate:
         return str(self.jinja[name])
 
     def _rendered(self, messages: list[Message], options: dict[str, Any], **how: Any) -> tuple[str, list[Span]]:
-        variables = {**self.tokenizer.special_tokens_map, "strftime_now": _TODAY.strftime, **options, **how}
+        variables = {**self.tokenizer.special_tokens_map, **options, **how}
+        source = _FIXED_DATE + self._source(options)
         try:
-            rendered: Any = render_jinja_template([messages], chat_template=self._source(options), **variables)
+            rendered: Any = render_jinja_template([messages], chat_template=source, **variables)
         except (jinja2.TemplateError, TypeError, KeyError, IndexError) as error:
             raise ValueError(f"the chat template says: {error}") from None
         texts, spans = rendered
         return texts[0], spans[0] if spans else []
+
+
+def _overlap(first: str, second: str) -> int:
+    """The length of the longest end of ``first`` that ``second`` begins with."""
+    return next(len(first) - start for start in range(len(first) + 1) if second.startswith(first[start:]))
