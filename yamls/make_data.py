@@ -1,7 +1,7 @@
 """Write the data that the examples read into yamls/data/, from what is installed: python yamls/make_data.py
 
-The texts are Python's language reference, its standard library and NumPy's docstrings. The images are scikit-learn's
-copy of the UCI handwritten digits.
+The texts are Python's language reference, its standard library and NumPy's docstrings. The conversations ask what
+NumPy's functions do. The images are scikit-learn's copy of the UCI handwritten digits.
 """
 
 import json
@@ -19,6 +19,24 @@ MODULES = ("argparse", "calendar", "difflib", "fractions", "heapq", "ipaddress",
 
 def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+
+def make_conversations(folder):
+    """The conversations answer in two manners, and the preferences choose the one that says where to read more."""
+    talks = []
+    pairs = []
+    for name in sorted(np.__all__):
+        lines = (getattr(np, name).__doc__ or "").strip().splitlines()
+        summary = next((line.strip() for line in lines if line.strip().endswith(".") and "(" not in line), "")
+        if callable(getattr(np, name)) and 20 < len(summary) < 80 and summary[0].isupper():
+            question = [{"role": "user", "content": f"What does numpy.{name} do?"}]
+            endings = f"See help(numpy.{name}).", "I hope that helps!"
+            better, worse = ([{"role": "assistant", "content": f"{summary} {ending}"}] for ending in endings)
+            talks.append({"messages": question + (worse if len(talks) % 3 else better)})
+            pairs.append({"prompt": question, "chosen": better, "rejected": worse})
+    for name, rows in (("talks", talks), ("pairs", pairs)):
+        write_lines(folder / f"{name}.jsonl", (row for number, row in enumerate(rows) if number % 20))
+        write_lines(folder / f"{name}_held_out.jsonl", rows[::20])
 
 
 def make(folder):
@@ -40,6 +58,8 @@ def make(folder):
     rows = [{"text": text, "label": kind} for kind in pieces for text in sorted(pieces[kind])]
     write_lines(folder / "kinds.jsonl", (row for number, row in enumerate(rows) if number % 10))
     write_lines(folder / "kinds_held_out.jsonl", rows[::10])
+
+    make_conversations(folder)
 
     digits = load_digits()
     for number, (pixels, label) in enumerate(zip(digits.images, digits.target, strict=True)):

@@ -6,8 +6,9 @@ nor a mistake in a file, nor a look at a run should wait for them.
 
 import click
 
-from composer_ft.cli.curriculum import export, init, plan, run, schema
+from composer_ft.cli.curriculum import export, plan, run, schema
 from composer_ft.cli.drill import drill
+from composer_ft.cli.init import init
 from composer_ft.cli.run_folder import prune, report, rewind, status, verify
 
 

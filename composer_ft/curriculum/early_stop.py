@@ -70,7 +70,7 @@ class StageStopper(Callback):
     def eval_end(self, state: State, logger: Logger) -> None:
         index = self._tracker.fit_count
         rule = self._rules[index] if index < len(self._rules) else None
-        if rule is None or state.dataloader_label != rule.dataset or not state.timestamp.batch:
+        if rule is None or state.dataloader_label != rule.dataset or not int(state.timestamp.batch):
             return
         if state.timestamp >= state.max_duration:
             return

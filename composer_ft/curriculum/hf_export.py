@@ -26,16 +26,16 @@ def plain_network(model: Any) -> Any:
 def _merged(adapted: Any) -> Any:
     """Adapters may treat the two uses of a tied weight differently, so it is merged as two, and tied again if equal."""
     adapted.float()  # In 16 bits, much of what the adapters add would be rounded away.
+    configs = [config for config in (adapted.config, adapted.config.get_text_config()) if _is_tied(config)]
     _untie(adapted)
     net = adapted.merge_and_unload()
     embedding = net.get_input_embeddings()
     head = net.get_output_embeddings()
-    configs = [config for config in (net.config, net.config.get_text_config()) if _is_tied(config)]
-    if head is not None and configs and torch.equal(head.weight, embedding.weight):
-        head.weight = embedding.weight
-    elif head is not None:
+    if head is not None and configs:
+        is_equal = torch.equal(head.weight, embedding.weight)
+        head.weight = embedding.weight if is_equal else head.weight
         for config in configs:
-            config.tie_word_embeddings = False
+            config.tie_word_embeddings = is_equal
     return net
 
 

@@ -55,7 +55,9 @@ class StageProgress(Callback):
         label = str(state.dataloader_label)
         values = {name: metric.compute() for name, metric in state.eval_metrics[label].items()}
         scores = (f"{label} {name} {float(v):.4f}" for name, v in values.items() if getattr(v, "ndim", None) == 0)
-        self._scores.setdefault(self._tracker.fit_count if state.timestamp.batch else -1, {})[label] = ", ".join(scores)
+        self._scores.setdefault(self._tracker.fit_count if int(state.timestamp.batch) else -1, {})[label] = ", ".join(
+            scores
+        )
 
     def fit_end(self, state: State, logger: Logger) -> None:
         self.close(state, logger)

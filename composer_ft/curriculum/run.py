@@ -212,9 +212,11 @@ class _CurriculumTrainer(Trainer):
         return [] if self._plan.base_lrs[index] is None else over_fit(ConstantScheduler())
 
     def _data_options(self, planned: PlannedStage) -> dict[str, Any]:
+        curriculum = self._plan.curriculum
+        microbatch = planned.stage.device_train_microbatch_size or curriculum.device_train_microbatch_size
         if planned.is_passed:
-            return {"train_dataloader": planned.loader}
-        microbatch = planned.stage.device_train_microbatch_size or self._plan.curriculum.device_train_microbatch_size
+            needed = microbatch if curriculum.rank_invariant else None
+            return {"train_dataloader": planned.loader, "device_train_microbatch_size": needed}
         is_endless = planned.shape.epoch_samples is None and planned.duration.unit == "ep"
         return {
             "train_dataloader": self._plan.data.begin_stage(planned.stage, planned.loader),

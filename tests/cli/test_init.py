@@ -54,3 +54,13 @@ def test_the_spirals_depend_on_their_seed_alone():
 def test_the_spirals_name_a_wrong_argument(argument, value):
     with pytest.raises(ValueError, match=f"{argument} must be"):
         spirals(**{argument: value})
+
+
+def test_a_template_with_data_overwrites_none_of_it():
+    Path("dpo_data").mkdir()
+    Path("dpo_data/pairs.jsonl").write_text("precious")
+    assert "pairs.jsonl exists" in command("init", "--template", "dpo").output
+    assert [path.name for path in Path().rglob("*.*")] == ["pairs.jsonl"]
+    command("init", "--template", "dpo", "new/my run.yaml")
+    datasets = load(Path("new/my run.yaml"))[1].datasets.values()
+    assert {Path("new", dataset.arguments["data_files"]) for dataset in datasets} == set(Path("new").glob("*/*"))

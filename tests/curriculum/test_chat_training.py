@@ -36,7 +36,7 @@ def test_the_update_is_that_of_all_target_tokens_however_they_are_split(tmp_path
     file = curriculum(tmp_path, llama, stage("talks", "1ep"), optimizer=SGD, global_train_batch_size=12)
     loss, weights = one_step_by_transformers(llama, watched(file).batches[0])
     split = watched(file, f"stages.0.data={data}", f"device_train_microbatch_size={microbatch}")
-    assert len(split.batches[0]["input_ids"]) == {"talks": 12, "packed": 8}[data]
+    assert len(split.batches[0]["input_ids"]) == {"talks": 12, "packed": 7}[data]
     assert split.losses == [pytest.approx(loss, abs=1e-5)]
     torch.testing.assert_close(split.weights, weights, rtol=0, atol=1e-6)
 
@@ -262,7 +262,7 @@ def test_dpo_can_stop_early_on_its_own_metric(tmp_path, llama):
     stop = {"monitor": "RewardAccuracy", "target": 1, "dataset": "few"}
     sets = {"few": {"name": "preferences", "data_files": "few.jsonl"}}
     stages = stage("talks", "1ba"), stage("pairs", "50ba", loss=DPO, eval_interval="2ba", early_stop=stop)
-    best = {"keep_best": 1, "best_metric": "few/RewardAccuracy", "best_mode": "max"}
+    best = {"keep_best": 1, "save_num_checkpoints_to_keep": 1, "best_metric": "few/RewardAccuracy", "best_mode": "max"}
     watcher = watched(curriculum(tmp_path, llama, *stages, sets=sets, **best))
     assert len(watcher.losses) < 20
     assert watcher.scores[-1][2]["RewardAccuracy"] == 1

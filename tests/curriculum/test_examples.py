@@ -3,6 +3,7 @@
 import re
 import runpy
 import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -89,3 +90,53 @@ def test_vision(examples):
     assert "polish finished at batch 6" in run(examples / "vision.yaml", *short, "scheduler=constant")
     weights = safetensors.torch.load_file("runs/vision.safetensors")
     assert not torchvision.models.resnet18(num_classes=10).load_state_dict(weights).missing_keys
+
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def answer_of(folder):
+    question = [{"role": "user", "content": "What does numpy.argsort do?"}]
+    generate = transformers.pipeline("text-generation", folder)
+    return generate(question, max_new_tokens=60, do_sample=False)[0]["generated_text"][-1]["content"]
+
+
+def test_the_file_of_smollm2_runs_with_a_tiny_model(examples, llama):
+    short = [f"stages.{number}.duration=1ba" for number in range(3)]
+    output = run(examples / "smollm2.yaml", f"model.pretrained={llama}", *short, "scheduler=constant")
+    assert re.search(r"Before training, .*\n(Stage .*\n){2}Stage 3/3 align .* RewardAccuracy", output)
+    assert isinstance(answer_of("runs/smollm2-final"), str)
+
+
+@pytest.mark.slow
+def test_smollm2_learns_is_killed_in_each_stage_and_at_each_edge_and_answers(examples, tmp_path):
+    file = examples / "smollm2.yaml"
+    overrides = ["cache_dir=cache", "save_interval=5ba", "export=null"]
+    test = KillTest(as_script(file, *overrides), tmp_path, timeout=1800)
+    within = Kill("after_backward", 7)
+    at_the_edge = Kill("fit_start", 2)
+    assert test.check(within, at_the_edge, within, at_the_edge, within).steps == 30
+
+    (folder,) = tmp_path.glob("reference-*/run")
+    output = run(file, f"save_folder={folder}")
+    losses = [float(score) for score in re.findall(r"held_out LanguageCrossEntropy (\S+),", output)]
+    accuracies = [float(score) for score in re.findall(r"PreferenceAccuracy ([\d.]+)", output)]
+    (answer,) = on_ranks(1, lambda: answer_of("runs/smollm2-final"), timeout=600)
+    print(output, answer)
+    assert max(losses[2:]) < min(losses[:2])
+    assert accuracies[3] > max(accuracies[:3])
+    assert answer.endswith("See help(numpy.argsort).")
+
+
+@pytest.mark.parametrize("template", ["sft", "dpo", "pretrain"])
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tiny", "real"])
+def test_a_template_runs_as_it_is_and_learns(llama, template, is_real):
+    assert command("init", "--template", template).exit_code == 0
+    file = Path(f"{template}.yaml")
+    if not is_real:
+        file.write_text(file.read_text().replace(SMOLLM2, str(llama)))
+    output = run(file)
+    print(output)
+    losses = [float(score) for score in re.findall(r"LanguageCrossEntropy (\S+),", output)]
+    assert losses[-1] < losses[0] if template != "dpo" else "RewardAccuracy 1.0000" in output
+    assert Path("runs", f"{template}-final", "config.json").is_file()

@@ -71,7 +71,7 @@ def log_probabilities(outputs: Mapping[str, Any]) -> torch.Tensor:
 
 def find_packing(net: Any, device: torch.device) -> Packing:
     """Try whether the model keeps packed sequences apart: another first one must leave the second's logits alone."""
-    ids = torch.tensor(_PROBE, device=device) % net.get_input_embeddings().num_embeddings
+    ids = torch.tensor(_PROBE, device=device)
     positions = torch.arange(ids.shape[1], device=device)[None] % 3
 
     def keeps_apart(rows: int) -> bool:
