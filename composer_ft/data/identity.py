@@ -85,6 +85,8 @@ def describe_data(loader: Iterable[Any], epoch_length: int | None) -> Config:
         del config["data"]["dataset length"]  # It is one rank's share.
     for key, values in _describe_dataset(dataset).items():
         config[key] = {**config.get(key, {}), **values}
+    if versions := libraries.describe_versions(dataset):
+        config[BITWISE] = {**config.get(BITWISE, {}), **versions}
     if isinstance(loader, DataLoader) and not isinstance(loader, ResumableLoader) and "workers" not in config:
         config[BITWISE] = {**config.get(BITWISE, {}), "workers": loader.num_workers}
     return config

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from torch.utils.data import DistributedSampler, SequentialSampler
+from torch.utils.data import DistributedSampler, IterableDataset, SequentialSampler
 
 from composer_ft.data.fingerprint import fingerprint, spread_indices
 from composer_ft.data.implicit_state import visit_parts
 from composer_ft.ledger.config_diff import BITWISE, FINGERPRINT, Config
 
 _ROWS = 256
-_TESTED_DATASETS_VERSIONS = ("4.8.5",)
+_TESTED_DATASETS_VERSIONS = ("4.8.5", "5.0.1", "5.2.0")
 _STEPS_OF_A_ROW_MAP = ("MappedExamplesIterable", "FormattedExamplesIterable", "RebatchedArrowExamplesIterable")
 _MOSAIC_SETTINGS = ("shuffle", "shuffle_seed", "shuffle_algo", "sampling_method", "batching_method", "partition_algo")
 
@@ -93,6 +93,14 @@ def _has_complete_state(stream: Any) -> bool:
             return False
         step = step.ex_iterable
     return type(step).__name__ in ("ExamplesIterable", "ArrowExamplesIterable")
+
+
+def describe_versions(dataset: Any) -> dict[str, str]:
+    """The version of ``datasets``, if ``dataset`` is or holds one of its streams. Each shuffles them in its own way."""
+    if "datasets" not in sys.modules or not isinstance(dataset, IterableDataset):
+        return {}
+    holds_a_stream = any(is_hugging_face_stream(visit.value) for visit in visit_parts(dataset))
+    return {"datasets": sys.modules["datasets"].__version__} if holds_a_stream else {}
 
 
 def describe_dataset(dataset: Any) -> Config | None:

@@ -5,6 +5,7 @@ A list, a set, a deque, a tensor, an array or a random generator has the single 
 """
 
 import functools
+import os
 import random
 import types
 from collections import deque
@@ -27,6 +28,11 @@ KEYS = "composer_ft keys"
 """The extra field of a dict that lists its keys in order."""
 MISSING: Any = object()
 """The value of a field that does not exist. Writing it deletes the field."""
+
+# transformers' collators seed their generator anew in each process, and know a new one by this attribute. A restart
+# must pass for the process that saved. Other such attributes may guard an open file, and are left as they are.
+_GENERATOR_PID = "_generator_pid"
+_THIS_PROCESS = "composer_ft this process"
 
 _GLOBAL_GENERATORS = (vars(random)["choice"].__self__, torch.default_generator, vars(np.random)["rand"].__self__)
 _TENSORS = (torch.Tensor, torch.nn.Parameter, DTensor)
@@ -114,6 +120,8 @@ def attributes_of(value: Any) -> dict[str, Any]:
     for name in _slots_of(type(value)):
         if (held := getattr(value, name, MISSING)) is not MISSING:
             attributes[name] = held
+    if type(pid := attributes.get(_GENERATOR_PID)) is int and pid == os.getpid():
+        attributes[_GENERATOR_PID] = _THIS_PROCESS
     return attributes
 
 
@@ -154,6 +162,8 @@ def _slots_of(kind: type) -> tuple[str, ...]:
 
 
 def _set_attribute(target: Any, name: str, value: Any) -> None:
+    if name == _GENERATOR_PID and value == _THIS_PROCESS:
+        value = os.getpid()
     if value is MISSING and isinstance(target, torch.nn.Module):
         modules.drop_lazy_hook(target, name)
     if name in modules.STRUCTURE and isinstance(target, torch.nn.Module):

@@ -51,6 +51,7 @@ def test_a_resumed_loader_gives_the_order_that_it_gives_by_itself(folder, files,
     assert lost.batches[:2] + one_fit(folder, build, Log()) == own_order(build(), 2)
 
 
+@pytest.mark.older_transformers
 def test_streaming_datasets_in_a_row_keep_their_own_orders_when_killed_at_the_edge(tmp_path, files):
     other = sources.write_shards(tmp_path / "other", range(100, 124))
 
@@ -89,6 +90,7 @@ def test_shared_memory_that_is_in_use_is_left_alone():
     assert not any(segment.exists() for segment in segments)
 
 
+@pytest.mark.older_transformers
 def test_composers_streaming_state_is_taken_over(folder, files):
     def build():
         return sources.mosaic(files / "shards")
@@ -186,6 +188,7 @@ def hub_sources(folder):
     yield lambda: datasets.IterableDataset.from_json([str(path) for path in sorted(folder.glob("*.jsonl"))])
 
 
+@pytest.mark.older_transformers
 @pytest.mark.parametrize(
     "step",
     [lambda stream: stream, lambda stream: stream.map(lambda row: row).map(lambda row: row).with_format("torch")],
@@ -201,6 +204,71 @@ def test_the_hugging_face_streams_that_are_trusted_do_resume_again_and_again(tmp
             numbers += [int(row["id"]) for row in islice(stream, 4)]
             state = stream.state_dict()
         assert numbers == list(range(27))
+
+
+# After 11 rows of the Parquet files behind a map. Each tested version of datasets gives this state.
+ROWS = {"shard_idx": 1, "shard_example_idx": 4, "type": "ArrowExamplesIterable"}
+BATCHES = {
+    "examples_iterable": ROWS,
+    "previous_state": {**ROWS, "shard_idx": 0, "shard_example_idx": 9},
+    "batch_idx": 11,
+    "num_chunks_since_previous_state": 2,
+    "cropped_chunk_length": 0,
+    "type": "RebatchedArrowExamplesIterable",
+}
+MAPPED = {
+    "examples_iterable": BATCHES,
+    "previous_state": None,
+    "num_examples_since_previous_state": 0,
+    "previous_state_example_idx": 11,
+    "type": "MappedExamplesIterable",
+}
+
+
+@pytest.mark.older_transformers
+def test_the_trusted_versions_of_datasets_read_each_others_state(tmp_path):
+    _, _, parquet, _ = hub_sources(tmp_path)
+    state = {"examples_iterable": MAPPED, "epoch": 0}
+    stream = parquet().map(lambda row: row)
+    list(islice(stream, 11))
+    assert stream.state_dict() == state
+    stream = parquet().map(lambda row: row)
+    stream.load_state_dict(state)
+    assert [row["id"] for row in stream] == list(range(11, 27))
+
+
+class HoldsAStream(IterableDataset):
+    def __init__(self):
+        self.rows = sources.hub_stream()
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@pytest.mark.parametrize("stream", [sources.hub_stream, lambda: sources.hub_stream().shuffle(seed=0), HoldsAStream])
+def test_another_version_of_datasets_is_named_at_the_resume_of_a_stream(folder, monkeypatch, stream):
+    def build():
+        return DataLoader(stream(), 4, collate_fn=collate_rows)
+
+    reference = one_fit(None, build, Log())
+    crash(one_fit, folder, build, after=3)
+    monkeypatch.setattr(datasets, "__version__", "4.8.5")
+    with pytest.warns(ResumeWarning, match="datasets .*now 4.8.5"):
+        assert one_fit(folder, build, Log()) == reference[2:]
+
+
+@pytest.mark.filterwarnings("ignore::composer_ft.errors.ResumeWarning")
+@pytest.mark.parametrize("is_trusted_at_first", [True, False])
+def test_a_stream_that_has_moved_to_another_tier_is_named(folder, monkeypatch, is_trusted_at_first):
+    def build():
+        return DataLoader(sources.hub_stream(), 4, collate_fn=collate_rows)
+
+    before, after = ([datasets.__version__], []) if is_trusted_at_first else ([], [datasets.__version__])
+    monkeypatch.setattr("composer_ft.data.libraries._TESTED_DATASETS_VERSIONS", before)
+    crash(one_fit, folder, build, after=7, save_interval="1ep")
+    monkeypatch.setattr("composer_ft.data.libraries._TESTED_DATASETS_VERSIONS", after)
+    with pytest.warns(ResumeWarning, match="was saved on the (delegate|replay) tier"):
+        one_fit(folder, build, Log(), save_interval="1ep")
 
 
 def test_a_shuffle_buffer_inside_a_users_stateful_stream_is_declared(folder):

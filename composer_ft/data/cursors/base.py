@@ -8,9 +8,12 @@ from typing import Any, ClassVar
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from composer_ft.data.identity import dataset_of
+from composer_ft.data.libraries import is_hugging_face_stream
 from composer_ft.torch_utils.distributed import global_rank
 from composer_ft.torch_utils.internals.loaders import stop_workers
 from composer_ft.utils import liveness
+from composer_ft.utils.logging import warn
 
 
 class EpochDiffers(Exception):
@@ -58,8 +61,16 @@ class Cursor(abc.ABC):
 
     def restore(self, saved: dict[str, Any] | None, verify: bool) -> None:
         """Load what ``save`` has returned, unless that was another kind of cursor."""
-        if saved is not None and saved["kind"] == self.kind:
+        if saved is None:
+            return
+        if saved["kind"] == self.kind:
             self.load_state_dict(saved["state"], verify)
+        elif {saved["kind"], self.kind} == {"delegate", "replay"} and is_hugging_face_stream(dataset_of(self.loader)):
+            warn(
+                f"The position in this Hugging Face stream was saved on the {saved['kind']} tier, and these versions "
+                f"of datasets and composer_ft use the {self.kind} tier. So the run may repeat samples, and will not "
+                "match an uninterrupted one bitwise. To avoid that, install the versions that the run began with."
+            )
 
     def close(self) -> None:
         """Let go of the loader's iterator and workers. The state stays available."""

@@ -58,7 +58,9 @@ def _texts():
 def bert():
     torch.manual_seed(0)
     sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.BertConfig(WORDS, **sizes, max_position_embeddings=LENGTH, attn_implementation="eager")
+    config = transformers.BertConfig(
+        vocab_size=WORDS, **sizes, max_position_embeddings=LENGTH, attn_implementation="eager"
+    )
     return HuggingFaceModel(BertForMaskedLM(config)), _texts()
 
 
@@ -67,7 +69,9 @@ def gpt2():
     words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(WORDS)}, "w1"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w0")
-    config = transformers.GPT2Config(WORDS, LENGTH, n_embd=4, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(
+        vocab_size=WORDS, n_positions=LENGTH, n_embd=4, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
     return HuggingFaceModel(GPT2LMHeadModel(config), tokenizer), _texts()
 
 
