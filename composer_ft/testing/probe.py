@@ -2,7 +2,6 @@
 
 import os
 import signal as signals
-import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,7 +73,7 @@ class Probe(Callback):
         # Composer's own saver announces no commit. It has saved once it has taken the state and then written a file.
         self._saver_has_state = False
         self._saver_has_written = False
-        sys.addaudithook(self._audit)
+        core_hooks.watch(self._audit)
 
     def state_dict(self) -> dict[str, Any]:
         if self.state is not None:

@@ -17,6 +17,12 @@ _cpu_count = functools.cache(collect_env.get_cpu_count)
 _commit_hash = functools.cache(collect_env.get_composer_commit_hash)
 
 
+def cache_machine_facts() -> None:
+    """Look up what each process's first save would, so that forks of this one need not."""
+    _cpu_count()
+    _commit_hash()
+
+
 def state_dict_without(state: State, names: Collection[str]) -> dict[str, Any]:
     """Composer's ``state.state_dict()``, without the work of capturing the entries in ``names`` and the metadata."""
     with (

@@ -1,6 +1,8 @@
 """All that the harness knows of how a run is saved. It watches saves through Python's audit events."""
 
 import os
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,22 @@ from composer_ft.storage.commit import COMMIT_EVENT
 from composer_ft.storage.lock import LOCK_FILE
 
 UPLOAD_EVENT = "composer_ft.upload"
+_CHANGE_EVENT = "composer_ft.change"
 _FILE_OPERATIONS = ("os.mkdir", "os.link", "os.symlink", "os.rename", "os.remove", "os.rmdir")
+_EVENTS = frozenset([COMMIT_EVENT, UPLOAD_EVENT, _CHANGE_EVENT, "open", *_FILE_OPERATIONS])
 # The attempts' records and the lock are also written by the clock, which would shift the count of moments.
 _NOT_CHECKPOINTS = ((ATTEMPTS,), (LOCK_FILE,), ())
+
+
+def watch(hook: Callable[[str, tuple[Any, ...]], None]) -> None:
+    """Call ``hook`` for the audit events of saves and files, for the rest of this process."""
+
+    # Each id() is an event too. A plain function, as Python calls a method several times more slowly here.
+    def filtered(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _EVENTS:
+            hook(event, arguments)
+
+    sys.addaudithook(filtered)
 
 
 def keep_every_save() -> None:
@@ -34,7 +49,7 @@ def file_moments(event: str, arguments: tuple[Any, ...], folder: Path) -> tuple[
     """Which of the moments ``"file"`` and ``"write"`` an audit event is, for a run in ``folder`` or in a bucket."""
     if event == UPLOAD_EVENT:
         return ("write",)
-    if event == "composer_ft.change":
+    if event == _CHANGE_EVENT:
         return () if arguments[0].startswith(f"{ATTEMPTS}/") else ("file",)
     within_rmtree = event == "os.remove" and arguments[1] not in (None, -1)
     paths = (path.relative_to(folder) for path in changed_paths(event, arguments) if path.is_relative_to(folder))

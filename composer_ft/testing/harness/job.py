@@ -19,6 +19,7 @@ import torch
 import torchmetrics
 from composer.utils import collect_env
 
+from composer_ft.composer_adapter.internals.state import cache_machine_facts
 from composer_ft.data.shared_memory import remove_stale_segments
 from composer_ft.errors import Preempted
 
@@ -45,7 +46,7 @@ class Job:
     def __enter__(self) -> "Job":
         # These are slow the first time in a process, so do them before the fork. Nothing here may start CUDA.
         collect_env.get_cpu_model()
-        collect_env.get_composer_commit_hash()
+        cache_machine_facts()
         importlib.import_module("composer.algorithms")
         torchmetrics.MeanMetric()
         gc.freeze()  # Or the child's first collection would copy every page.
@@ -80,7 +81,7 @@ class Job:
         while None in (codes := [process.exitcode for process in self.processes]) and time.monotonic() < deadline:
             if set(codes) - {None, 0, Preempted.EXIT_CODE}:
                 deadline = min(deadline, time.monotonic() + grace)
-            time.sleep(0.002)
+            time.sleep(0.005)
         return codes
 
     def _in_child(self, rank: int) -> None:

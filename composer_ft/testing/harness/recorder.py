@@ -61,7 +61,7 @@ class Recorder:
         core_hooks.keep_every_save()
         if kill is not None and kill.timing is Timing.IN_THIS_WRITE:
             signal.signal(signal.SIGXFSZ, kill_launch)
-            sys.addaudithook(self._kill_if_tearing)
+            core_hooks.watch(self._kill_if_tearing)
 
     def write(self, topic: str, value: Any) -> None:
         """Add a JSON value to the journal."""

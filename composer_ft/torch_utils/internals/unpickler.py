@@ -46,18 +46,28 @@ def _time_zone(key: str, is_cached: bool) -> zoneinfo.ZoneInfo:
     return zoneinfo.ZoneInfo(key)
 
 
+@functools.lru_cache(maxsize=1)
+def _allow_list(
+    classes: frozenset[type], of_the_user: tuple[tuple[str, Any], ...]
+) -> tuple[dict[str, Any], frozenset[int]]:
+    """What a pickle may name, and the ids of what it may call. It is cached, as each save checks dozens of values."""
+    allowed = {
+        **_weights_only_unpickler._get_allowed_globals(),
+        **{f"{item.__module__}.{item.__qualname__}": item for item in (*classes, *ordinary.FUNCTIONS)},
+        "builtins.getattr": _safe_getattr,
+        **dict(of_the_user),
+    }
+    return allowed, frozenset([id(_time_zone), *map(id, allowed.values())])
+
+
 class _Unpickler(_Base):
     dispatch: dict[int, Callable[[Any], None]] = {}  # noqa: RUF012
 
     def __init__(self, file: BinaryIO, **options: Any) -> None:
         super().__init__(file, **options)
-        self._allowed = {
-            **_weights_only_unpickler._get_allowed_globals(),
-            **{f"{item.__module__}.{item.__qualname__}": item for item in (*ordinary.CLASSES, *ordinary.FUNCTIONS)},
-            "builtins.getattr": _safe_getattr,
-            **_weights_only_unpickler._get_user_allowed_globals(),
-        }
-        self._trusted_ids = {id(_time_zone), *map(id, self._allowed.values())}
+        of_the_user = tuple(_weights_only_unpickler._get_user_allowed_globals().items())
+        self._allowed, trusted_ids = _allow_list(frozenset(ordinary.CLASSES), of_the_user)
+        self._trusted_ids = set(trusted_ids)
         self._record_classes: weakref.WeakSet[_RecordClass] = weakref.WeakSet()
 
     def load(self) -> Any:
