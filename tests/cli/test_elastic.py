@@ -12,33 +12,18 @@ from pathlib import Path
 import psutil
 import pytest
 from click.testing import CliRunner
-from composer.core import Callback
 from ruamel.yaml import YAML
 
 from composer_ft.cli import main
 from tests import language, parts
 from tests.cli.test_run import last_state
 from tests.curriculum import files
+from tests.installs import lean_python
 from tests.ranks import on_ranks
 
 ROOT = Path(__file__).parents[2]
-STEPS = 120
+STEPS = 60
 QUICK = "keep_alive_interval=1,keep_alive_max_attempt=4,last_call_timeout=1"
-
-
-class Paced(Callback):
-    """Notes the ranks of each step, and keeps the run from ending before the file ``go`` exists."""
-
-    def __init__(self, place):
-        self._place = Path(place)
-
-    def batch_end(self, state, logger):
-        batch = int(state.timestamp.batch)
-        if os.environ.get("RANK", "0") == "0":
-            with (self._place / "steps").open("a") as steps:
-                print(batch, os.environ.get("WORLD_SIZE", 1), file=steps)
-        if not (self._place / "go").exists():
-            time.sleep(0.3 + 3 * batch / STEPS)
 
 
 def curriculum(place, **keys):
@@ -67,18 +52,19 @@ def trained(file, *overrides):
 class Machines:
     def __init__(self, place, launcher):
         self.place = place
-        self.file = curriculum(place, callbacks={f"{__name__}.Paced": {"place": str(place)}})
+        self.file = curriculum(place, callbacks={"tests.pacing.Paced": {"place": str(place)}})
         self.agents = []
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         meeting = ["--nnodes", "1:2", "--rdzv-endpoint", f"127.0.0.1:{self.port}", "--rdzv-conf", QUICK]
         programs = Path(sys.executable).parent
-        self.environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
-        self.command = [programs / "composer-ft", "run", self.file, *meeting]
+        python = lean_python(place / "env")
+        self.environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+        self.command = [python, programs / "composer-ft", "run", self.file, *meeting]
         if launcher == "torchrun":
             self.environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
             options = ["--rdzv-backend", "c10d", "--local-addr", "127.0.0.1", "--max-restarts", "1000"]
-            self.command = [programs / "torchrun", *meeting, *options, "-m", "composer_ft", "run", self.file]
+            self.command = [python, programs / "torchrun", *meeting, *options, "-m", "composer_ft", "run", self.file]
 
     def start(self, *more):
         self.agents.append(psutil.Popen([*self.command, *more], env=self.environment))

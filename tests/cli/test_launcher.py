@@ -14,10 +14,11 @@ import pytest
 from composer_ft.cli.launcher import exit_code, launch
 from tests import parts
 from tests.cli.test_run import DIGITS, last_state, run
+from tests.installs import lean_python
 from tests.ranks import on_ranks
 from tests.soak import wait_until
 
-LONGER = ["stages.0.duration=300ba", "stages.1.duration=5ba", "stages.2.duration=5ba", "save_interval=5ba"]
+SHORT = ["stages.0.duration=20ba", "stages.1.duration=5ba", "stages.2.duration=5ba", "save_interval=2ba"]
 AS_PID_1 = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child"]
 
 
@@ -31,7 +32,8 @@ def is_importing_torch(pid):
 
 
 def test_a_signal_goes_in_and_exit_75_comes_out(tmp_path):
-    launcher = start(tmp_path / "run", *LONGER, "--nproc", "2")
+    paced = [*SHORT, f"callbacks={{tests.pacing.Paced: {{place: {tmp_path}}}}}"]
+    launcher = start(tmp_path / "run", *paced, "--nproc", "2", wrapper=[lean_python(tmp_path / "env", "digits")])
     while launcher.poll() is None and not list(tmp_path.glob("run/manifests/*.json")):
         time.sleep(0.005)
     ranks = psutil.Process(launcher.pid).children()
@@ -39,9 +41,11 @@ def test_a_signal_goes_in_and_exit_75_comes_out(tmp_path):
     assert (launcher.wait(), len(ranks), [rank.is_running() for rank in ranks]) == (75, 2, [False, False])
     (record,) = parts.records(tmp_path / "run")
     assert (record["reason"], record["saved_batch"]) == ("SIGUSR1", record["last_batch"])
+    assert 2 <= record["saved_batch"] < 20
 
+    (tmp_path / "go").touch()
     on_ranks(
-        2, lambda: [run(tmp_path / name, *LONGER, "save_interval=1000ba").exit_code for name in ("run", "straight")]
+        2, lambda: [run(tmp_path / name, *paced, "save_interval=1000ba").exit_code for name in ("run", "straight")]
     )
     parts.assert_same(last_state(tmp_path / "run")["model"], last_state(tmp_path / "straight")["model"])
 

@@ -1,49 +1,22 @@
 """The built wheel, outside the checkout and beside its own requirements only."""
 
-import csv
-import importlib.metadata
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
-import tomllib
-from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-ROOT = Path(__file__).parents[2]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-CORE = list(map(Requirement, PROJECT["dependencies"]))
+from tests.installs import CORE, ROOT, link_installed, needs_of
 
 
 def output_of(*arguments, **options):
     result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
-
-
-def needs_of(requirement):
-    extras = [{"extra": extra} for extra in ("", *requirement.extras)]
-    needs = map(Requirement, importlib.metadata.requires(requirement.name) or ())
-    return [each for each in needs if each.marker is None or any(map(each.marker.evaluate, extras))]
-
-
-def link_installed(requirements, folder):
-    """Fill ``folder`` as pip would, with links to the packages that are installed here."""
-    waiting, seen = list(requirements), set()
-    while waiting:
-        requirement = waiting.pop()
-        if (key := (canonicalize_name(requirement.name), *requirement.extras)) in seen:
-            continue
-        seen.add(key)
-        waiting += needs_of(requirement)
-        installed = importlib.metadata.distribution(requirement.name)
-        for top in {row[0].split("/")[0] for row in csv.reader(installed.read_text("RECORD").splitlines())}:
-            if not (folder / top).exists():
-                (folder / top).symlink_to(installed.locate_file(top))
 
 
 def package_files(folder):

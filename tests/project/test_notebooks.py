@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import venv
 
 import nbformat
 import pytest
@@ -11,9 +10,8 @@ from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
-from packaging.requirements import Requirement
 
-from tests.project.test_installs import CORE, PROJECT, ROOT, link_installed
+from tests.installs import ROOT, lean_python
 
 SET_UP = """
 import pathlib, time
@@ -87,17 +85,14 @@ def text_of(outputs):
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernel")
-    # The notebooks must do with their own extra. Composer also imports much faster without the others.
-    venv.create(folder / "env", symlinks=True)
-    (site,) = folder.glob("env/lib/*/site-packages")
-    link_installed([*CORE, *map(Requirement, PROJECT["optional-dependencies"]["notebooks"])], site)
-    command = [str(folder / "env" / "bin" / "python"), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    python = lean_python(folder / "env", "notebooks")  # The notebooks must do with their own extra.
+    command = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     (folder / "env" / "kernel.json").write_text(json.dumps({"argv": command}))
 
     specs = KernelSpecManager(kernel_dirs=[str(folder)])
     manager = AsyncKernelManager(kernel_name="env", kernel_spec_manager=specs, transport="ipc", ip=str(folder / "ipc"))
     client = NotebookClient(nbformat.v4.new_notebook(), manager, timeout=300, allow_errors=True)
-    settings = {"PYTHONPATH": str(ROOT), "IPYTHONDIR": str(folder / "ipython"), "OMP_NUM_THREADS": "1"}
+    settings = {"IPYTHONDIR": str(folder / "ipython"), "OMP_NUM_THREADS": "1"}
     with client.setup_kernel(cleanup_kc=True, cwd=str(folder), env=os.environ | settings):
         yield Kernel(client, folder)
 
