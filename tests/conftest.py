@@ -1,6 +1,7 @@
 import logging
 import os
 import signal
+import sys
 import tempfile
 
 import pytest
@@ -32,6 +33,13 @@ def pytest_configure(config):
     """Composer takes a GPU if it sees one, and a process that has used CUDA cannot fork another that does."""
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    if "composer" in sys.modules:
+        from tests import causal_models
+
+        causal_models.check_by_name()
 
 
 def pytest_runtest_setup(item):

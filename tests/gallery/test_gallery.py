@@ -6,15 +6,18 @@ import signal
 from functools import partial
 from pathlib import Path
 
+import peft
 import pytest
 from composer.utils import dist
 
 from composer_ft import ResumeWarning, SetupChangedError
 from composer_ft.testing import Kill, KillTest
-from tests import parts
+from tests import causal_models, parts
+from tests.composer_adapter.builtins import hook_parts
 from tests.gallery import of_augmentation, of_hugging_face, of_optimizer_packages, of_timm, of_torch  # noqa: F401
 from tests.gallery.bench import CASES
 from tests.objects.scenarios import at_batch
+from tests.ranks import on_ranks
 
 # Epochs have six batches, and every second one is saved. The restarts begin:
 KILLS = (
@@ -54,6 +57,14 @@ def test_a_part_that_cannot_be_saved_is_named_and_the_restart_refused(folder, na
         case.script(folder, crashes)
     with pytest.raises(SetupChangedError, match="a checkpoint cannot hold"):
         case.script(folder, crashes)
+
+
+def test_composer_takes_the_same_models_for_causal_as_the_tests_shortcut():
+    adapted = peft.get_peft_model(of_hugging_face.llama(), of_hugging_face.lora())
+    models = [of_hugging_face.llama(), adapted, hook_parts.gpt2()[0].model, hook_parts.bert()[0].model]
+    # In a fork, as all that it imports would make each later fork slower.
+    (composers,) = on_ranks(1, lambda: list(map(causal_models.composers_check, models)), timeout=300)
+    assert composers == list(map(causal_models.is_causal_by_name, models)) == [True, True, True, False]
 
 
 def crash(state):
