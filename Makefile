@@ -6,8 +6,16 @@ PYTEST := $(BIN)/pytest $(PARALLEL)
 # Or each process that a test starts would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 NEWEST ?= .venv-newest-torch
+# uv takes one minute for the tests' packages, and pip six. It also applies the override in pyproject.toml.
+INSTALL := $(BIN)/uv pip install -q --python $(BIN)/python
+# What pip installs beside mosaicml-streaming, where that differs from .venv.
+OLDER := transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2 datasets==5.0.1
+OLDER_FOLDER := .venv/older-transformers
+# Only the files with this marker are collected, as importing the others takes longer than running the marked tests.
+marked = -m $(1) $(shell grep -rl --include='test_*.py' mark.$(1) tests)
 
-.PHONY: demo docs lint test test-quick test-gpu test-simulated-gpu gpu-report test-newest-torch soak benchmark
+.PHONY: demo docs lint test test-quick test-older-transformers test-gpu test-simulated-gpu gpu-report
+.PHONY: test-newest-torch soak benchmark
 
 demo: .venv/.demo
 	$(BIN)/composer-ft run yamls/digits.yaml
@@ -23,11 +31,15 @@ docs: .venv/.docs
 
 test: lint docs
 	$(PYTEST)
+	$(MAKE) test-older-transformers
 	$(MAKE) test-simulated-gpu
 
-# Only these files are collected, as importing the others takes longer than running the marked tests in them.
 test-quick: lint
-	$(PYTEST) -n auto --maxprocesses 4 -m quick $(shell grep -rl --include='test_*.py' mark.quick tests)
+	$(PYTEST) -n auto --maxprocesses 4 $(call marked,quick)
+
+# Only the newest huggingface_hub has the pytest plugin that it registers.
+test-older-transformers: $(OLDER_FOLDER)/.installed
+	PYTHONPATH=$(CURDIR)/$(OLDER_FOLDER) $(PYTEST) -n 2 -p no:huggingface_hub $(call marked,older_transformers) $(ARGS)
 
 test-gpu: .venv/.test
 	FULL_SWEEP=1 $(PYTEST) -m gpu tests/gpu $(ARGS)
@@ -78,12 +90,17 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e ".[docs]"
 	touch $@
 
-# uv takes one minute for this, and pip six.
-.venv/.test: pyproject.toml | $(BIN)/python
+$(BIN)/uv: | $(BIN)/python
 	$(BIN)/pip install -q uv
-	$(BIN)/uv pip install -q --python $(BIN)/python -e ".[test]"
+
+.venv/.test: pyproject.toml | $(BIN)/uv
+	$(INSTALL) -e ".[test]"
 	touch $@ .venv/.demo .venv/.docs
 
-.venv/.benchmark: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[benchmark]"
+$(OLDER_FOLDER)/.installed: Makefile | .venv/.test
+	$(INSTALL) --no-config --no-deps --target $(OLDER_FOLDER) $(OLDER)
+	touch $@
+
+.venv/.benchmark: pyproject.toml | $(BIN)/uv
+	$(INSTALL) -e ".[benchmark]"
 	touch $@

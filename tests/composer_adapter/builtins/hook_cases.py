@@ -185,11 +185,11 @@ CASES = {
     "bert": Case(
         bert,
         {
-            "Alibi": hook(a.Alibi, LENGTH, train_sequence_length_scaling=0.5),
             "GatedLinearUnits": hook(a.GatedLinearUnits),
             "SeqLengthWarmup": hook(a.SeqLengthWarmup, 1.0, min_seq_length=2, max_seq_length=LENGTH, step_size=2),
         },
     ),
+    "alibi": Case(gpt2, {"Alibi": hook(a.Alibi, LENGTH, train_sequence_length_scaling=0.5)}),
     "averages": Case(
         vectors,
         {

@@ -8,6 +8,7 @@ from pathlib import Path
 import composer.algorithms
 import composer.callbacks
 import pytest
+import transformers
 from composer.core import Algorithm, Callback
 
 from composer_ft.testing import Kill, KillTest
@@ -24,9 +25,15 @@ KILLS = (
     Kill("batch_end", 3),  # and within the second fit.
 )
 NOT_RUN = {"CheckpointSaver", "MemoryMonitor", "MemorySnapshot", "MLPerfCallback", "OOMObserver"}
+# Strict, so that the compatibility page changes when Composer's surgery fits the layers again.
+HAS_NO_ALIBI = not transformers.__version__.startswith("4.")
+ALIBI_MARKS = [
+    pytest.mark.older_transformers,
+    pytest.mark.xfail(HAS_NO_ALIBI, reason="Composer's Alibi needs transformers 4", raises=AttributeError, strict=True),
+]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=ALIBI_MARKS if name == "alibi" else ()) for name in CASES])
 def test_hooks_act_and_resume_exactly(tmp_path, name, full_sweep):
     case = CASES[name]
     assert_each_acts(case, tmp_path)  # First, as it also imports what each fork would.
