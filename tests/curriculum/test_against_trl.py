@@ -107,7 +107,7 @@ DIFFERENT = {
 }
 """The stretches that we train on, and those that TRL does."""
 EQUAL_CASES = [(name, rows) for name, kinds in EQUAL.items() for rows in kinds]
-PAIR_CASES = [("smollm2", rows) for rows in PAIRS] + [("llama3_2", "messages")]
+PAIR_CASES = [("smollm2", rows) for rows in PAIRS] + [("qwen2_5", "messages")]
 SPECIAL = re.compile(r"<\|\w+\|>|<｜[^｜]+｜>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]|</?think>")  # noqa: RUF001
 
 
