@@ -22,6 +22,8 @@ nav:
       - guides/loggers.md
       - guides/notebooks.md
       - guides/curricula.md
+      - guides/datasets.md
+      - guides/fine-tuning.md
       - guides/inspect.md
       - guides/testing.md
   - Reference:

@@ -30,9 +30,11 @@ from composer_ft import Trainer
 from composer_ft.cli import main
 from composer_ft.curriculum.config import names, schema
 from composer_ft.testing.harness.job import Job
+from tests.curriculum.chat_models import save_model
 
 ROOT = Path(__file__).parents[2]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
+FINE_TUNING = ROOT / "docs" / "guides" / "fine-tuning.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TIMEOUT = 240
 
@@ -41,6 +43,7 @@ TIMEOUT = 240
 class Example:
     note: str
     language: str
+    title: str
     text: str
 
     @property
@@ -55,7 +58,7 @@ class Example:
 
 
 def examples_in(page):
-    pattern = r"^(?:<!-- ([^\n]*) -->\n\n)?```(\w+)[^\n]*\n(.*?)^```$"
+    pattern = r"^(?:<!-- ([^\n]*) -->\n\n)?```(\w+)(?: title=\"(.*?)\")?[^\n]*\n(.*?)^```$"
     return [Example(*parts) for parts in re.findall(pattern, page.read_text(), re.MULTILINE | re.DOTALL)]
 
 
@@ -148,7 +151,36 @@ def forked(function, folder, exit_code=0):
         assert job.wait(TIMEOUT) == [exit_code], (folder / "output").read_text()[-4000:]
 
 
-GUIDES = [page for page in PAGES if page != TUTORIAL and any(example.runs for example in examples_in(page))]
+GUIDES = [
+    page for page in PAGES if page not in (TUTORIAL, FINE_TUNING) and any(example.runs for example in examples_in(page))
+]
+
+
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tiny", "real"])
+def test_the_guide_to_fine_tuning_ends_on_a_model_that_answers(tmp_path, is_real):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = name if is_real else str(save_model(tmp_path / "tiny"))
+
+    def follow():
+        curriculum = {"cache_dir": "cache"}
+        for example in examples_in(FINE_TUNING):
+            if example.language == "yaml":
+                curriculum |= YAML().load(example.text.replace(name, model))
+                YAML().dump(curriculum, Path(example.title))
+            elif example.language == "python":
+                exec(example.text, {})
+            elif example.title:
+                Path(example.title).write_text(example.text)
+            for arguments in example.commands:
+                print(composer_ft(*arguments))
+
+    with forked(follow, tmp_path):
+        pass
+    output = (tmp_path / "output").read_text(errors="replace")
+    before, after = map(float, re.findall(r"held_out LanguageCrossEntropy (\S+),", output)[:2])
+    assert after < before
+    assert "Stage 2/2 align finished at batch 9" in output
+    assert not is_real or "\nIn short: " in output
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)

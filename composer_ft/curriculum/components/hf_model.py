@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +11,13 @@ from composer.models import HuggingFaceModel
 from torchmetrics import Metric
 
 from composer_ft.checkpoint.state.parameters import saved_name
+from composer_ft.composer_adapter.internals.huggingface import without_checks
 from composer_ft.curriculum.components import Context, target_logits
 from composer_ft.curriculum.components.preference_loss import LOG_PROBABILITIES, PairMetric, dpo_loss
 from composer_ft.curriculum.components.sequences import IGNORED
 from composer_ft.curriculum.components.target_logits import Packing
 from composer_ft.torch_utils.equality import bytes_of
 from composer_ft.torch_utils.evaluating import without_side_effects
-from composer_ft.utils import patching
 from composer_ft.utils.logging import log_info
 
 
@@ -32,17 +31,16 @@ class Model(HuggingFaceModel):
     def __init__(self, net: Any, context: Context, lora: Any, metrics: list[Any]) -> None:
         blocks = set(getattr(net, "_no_split_modules", None) or ())
         is_a_unit = functools.partial(_is_a_unit, blocks, net.dtype)
-        # Given the tokenizer, Composer would look for a vocab_size, which not every configuration has at its top.
-        with patching.replaced(logging.getLogger(HuggingFaceModel.__module__), "disabled", True):
+        with without_checks():
             super().__init__(
                 net,
+                context.tokenizer,
                 use_logits=True,
                 eval_metrics=metrics,
                 shift_labels=context.labels is None,
                 peft_config=lora,
                 should_save_peft_only=False,
             )
-        self.tokenizer = context.tokenizer
         self._packing = Packing.UNPACKED
         vars(self.model).update(
             fsdp_wrap_fn=is_a_unit, activation_checkpointing_fn=functools.partial(_is_one_of, blocks)
