@@ -14,7 +14,7 @@ from composer_ft.curriculum.config.schema import Curriculum, EarlyStop
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.config.values import parse_span
 from composer_ft.curriculum.edits import describe_early_stop
-from composer_ft.curriculum.metrics import metrics_of
+from composer_ft.curriculum.evaluation import metrics_of
 from composer_ft.utils.logging import log_info
 from composer_ft.utils.parsing import unknown
 

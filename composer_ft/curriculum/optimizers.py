@@ -1,5 +1,6 @@
 """Build a curriculum's optimizer, with the groups of parameters that the file asks for."""
 
+import copy
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -36,6 +37,23 @@ def build_optimizer(source: Source, keys: Keys, component: Component, model: tor
 def has_groups(source: Source, component: Component) -> bool:
     """Whether the file groups the parameters. An optimizer of the user's may have an argument of that name itself."""
     return _KEY in component.arguments and not takes_argument(source, "optimizer", component, _KEY)
+
+
+class BaseRates:
+    """An optimizer's own learning rates, which a stage's ``lr`` replaces. The file's groups keep their ratios."""
+
+    def __init__(self, optimizer: Optimizer, keeps_ratios: bool) -> None:
+        self._own = [group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups]
+        self._keeps_ratios = keeps_ratios
+
+    def apply(self, optimizer: Optimizer, stage_lr: float | None) -> None:
+        for group, own in zip(optimizer.param_groups, self._own, strict=False):
+            lr = own if stage_lr is None else stage_lr
+            if stage_lr is not None and self._keeps_ratios and self._own[0]:
+                lr = stage_lr * (own / self._own[0])
+            if lr is not None or "lr" in group:
+                # Copies, as a tensor is filled in place.
+                group.update(lr=copy.deepcopy(lr), initial_lr=copy.deepcopy(lr))
 
 
 def _groups(source: Source, keys: Keys, given: Any, model: torch.nn.Module) -> list[dict[str, Any]]:

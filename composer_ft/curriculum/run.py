@@ -1,12 +1,11 @@
 """Train a curriculum: one ``fit()`` for each stage."""
 
 import contextlib
-import copy
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from composer.core import Algorithm, Callback, Evaluator, Event, State, get_precision_context
+from composer.core import Algorithm, Callback, Event, get_precision_context
 from composer.optim import ConstantScheduler
 from composer.utils import dist
 from torch.optim import Optimizer
@@ -22,13 +21,12 @@ from composer_ft.curriculum.config.schema import Curriculum, Stage
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.dry_run import dry_run
 from composer_ft.curriculum.early_stop import StageStopper
+from composer_ft.curriculum.evaluation import evaluators
 from composer_ft.curriculum.export import export_finished_run
 from composer_ft.curriculum.lengths import Amount
-from composer_ft.curriculum.metrics import metrics_of
-from composer_ft.curriculum.optimizers import has_groups
+from composer_ft.curriculum.optimizers import BaseRates, has_groups
 from composer_ft.curriculum.plan import Plan, PlannedStage
 from composer_ft.curriculum.progress import StageProgress
-from composer_ft.data.identity import length_of
 from composer_ft.errors import Preempted, SetupChangedError
 from composer_ft.ledger.config_diff import BITWISE, Config
 from composer_ft.ledger.records import FitRecord
@@ -93,8 +91,6 @@ class _CurriculumTrainer(Trainer):
         self._plan = plan
         self._progress = StageProgress(plan, tracker)
         self._stage_config: Config = {}
-        self._optimizer_lrs: list[Any] = []
-        self._has_groups = False
         stopper = StageStopper(plan.stop_rules, tracker)
         try:
             preemption = Preemption(**plan.curriculum.model_dump(include=_PREEMPTION_KEYS))
@@ -116,6 +112,7 @@ class _CurriculumTrainer(Trainer):
             blamed = [key for key in ("save_folder", "precision", "metadata_url") if key in str(error).lower()]
             raise plan.source.error(tuple(blamed[:1]), str(error)) from None
         getattr(plan.model, "finish_building", lambda: None)()
+        self._rates = BaseRates(self.state.optimizers[0], has_groups(plan.source, plan.curriculum.optimizer))
 
     def train_stages(self, planned_for: Sequence[FitRecord]) -> None:
         plan = self._plan
@@ -145,11 +142,10 @@ class _CurriculumTrainer(Trainer):
 
     def _evaluate_first(self) -> None:
         """Score the untrained model, and leave no trace on the training."""
-        first = self._plan.stages[0]
-        self._prepare_model(first.stage)
-        microbatch = first.stage.device_train_microbatch_size or self._plan.curriculum.device_train_microbatch_size
+        plan = self._plan
+        self._prepare_model(plan.stages[0].stage)
         with rng.preserved():
-            self.eval(self._evaluators(None, microbatch))
+            self.eval(evaluators(plan.curriculum, plan.model, plan.eval_loaders, None))
         self._progress.report()
 
     def _prepare_model(self, stage: Stage) -> None:
@@ -169,7 +165,7 @@ class _CurriculumTrainer(Trainer):
             plan.lay_out(index, Amount.of(now), now.batch_in_epoch)
         tracker.set_horizon(planned.record.horizon if planned.is_passed and planned.record else plan.horizon)
         self._begin_algorithms(plan.take_algorithms(index))
-        optimizer = self._begin_optimizer(index, stage.lr)
+        optimizer = self._begin_optimizer(index, stage)
         if plan.ledger_describes_file:
             titles = (plan.data.title(name, stage.max_seq_len) for name in stage.data)
             self._runner.fit_state.data.name_next_fit("+".join(titles))
@@ -186,22 +182,14 @@ class _CurriculumTrainer(Trainer):
                 if algorithm.match(event, self.state):
                     algorithm.apply(event, self.state, self.logger)
 
-    def _begin_optimizer(self, index: int, stage_lr: float | None) -> Optimizer:
+    def _begin_optimizer(self, index: int, stage: Stage) -> Optimizer:
         """Return the stage's optimizer, set to the stage's learning rate or else back to its own."""
-        new = self._plan.stage_optimizer(index, self.state.model)
+        plan = self._plan
+        new = plan.stage_optimizer(index, self.state.model)
+        if new is not None and stage.optimizer is not None:
+            self._rates = BaseRates(new, has_groups(plan.source, stage.optimizer))
         optimizer = new or self.state.optimizers[0]
-        if new is not None or index == 0:
-            self._optimizer_lrs = [group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups]
-            component = self._plan.curriculum.stages[index].optimizer or self._plan.curriculum.optimizer
-            self._has_groups = has_groups(self._plan.source, component)
-        first_lr = self._optimizer_lrs[0]
-        for group, own_lr in zip(optimizer.param_groups, self._optimizer_lrs, strict=False):
-            lr = own_lr if stage_lr is None else stage_lr
-            if stage_lr is not None and self._has_groups and first_lr:
-                lr = stage_lr * (own_lr / first_lr)  # The file's groups keep their ratios.
-            if lr is not None or "lr" in group:
-                # Copies, as a tensor is filled in place.
-                group.update(lr=copy.deepcopy(lr), initial_lr=copy.deepcopy(lr))
+        self._rates.apply(optimizer, stage.lr)
         return optimizer
 
     def _scheduler(self, index: int, planned: PlannedStage) -> Any:
@@ -212,44 +200,21 @@ class _CurriculumTrainer(Trainer):
         return [] if self._plan.base_lrs[index] is None else over_fit(ConstantScheduler())
 
     def _data_options(self, planned: PlannedStage) -> dict[str, Any]:
-        curriculum = self._plan.curriculum
-        microbatch = planned.stage.device_train_microbatch_size or curriculum.device_train_microbatch_size
+        plan = self._plan
+        curriculum = plan.curriculum
+        microbatch = curriculum.microbatch_size_of(planned.stage)
         if planned.is_passed:
             needed = microbatch if curriculum.rank_invariant else None
             return {"train_dataloader": planned.loader, "device_train_microbatch_size": needed}
         is_endless = planned.shape.epoch_samples is None and planned.duration.unit == "ep"
         return {
-            "train_dataloader": self._plan.data.begin_stage(planned.stage, planned.loader),
+            "train_dataloader": plan.data.begin_stage(planned.stage, planned.loader),
             "device_train_microbatch_size": microbatch or planned.loader.batch_size,
             "train_subset_num_batches": data.ENDLESS if is_endless else None,
-            "eval_dataloader": self._evaluators(planned.stage, microbatch) or None,
+            "eval_dataloader": evaluators(curriculum, plan.model, plan.eval_loaders, planned.stage) or None,
         }
-
-    def _evaluators(self, stage: Stage | None, microbatch: Any) -> list[Evaluator]:
-        curriculum = self._plan.curriculum
-        interval = stage and curriculum.eval_interval_of(stage)
-        within_stage = curriculum.interval_eval_datasets(stage) if stage else []
-        return [
-            Evaluator(
-                label=name,
-                dataloader=loader,
-                metric_names=self._metric_names(name, stage),
-                eval_interval=interval if interval and name in within_stage else _at_the_end_only,
-                subset_num_batches=curriculum.eval_subset_num_batches or (None if length_of(loader) else data.ENDLESS),
-                device_eval_microbatch_size=None if curriculum.device_eval_batch_size else microbatch,
-            )
-            for name, loader in self._plan.eval_loaders.items()
-        ]
-
-    def _metric_names(self, dataset: str, stage: Stage | None) -> list[str] | None:
-        model = self._plan.model
-        return list(metrics_of(self._plan.curriculum, model, dataset, stage)) if isinstance(model, Model) else None
 
     def _more_setup(self) -> Config:
         usual = super()._more_setup()
         usual[BITWISE]["compile_config"] = json.dumps(self._plan.curriculum.compile_config, sort_keys=True)
         return {key: usual.get(key, {}) | self._stage_config.get(key, {}) for key in usual | self._stage_config}
-
-
-def _at_the_end_only(state: State, event: Event) -> bool:
-    return event is Event.FIT_END

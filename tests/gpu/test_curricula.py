@@ -1,4 +1,4 @@
-"""A curriculum's model is built on the meta device."""
+"""Curricula on GPUs: a model that is built on the meta device, weights of 16 bits, conversations and preferences."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from composer.core import Callback
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 from tests import parts
+from tests.curriculum.chat_models import Watcher, curriculum, save_model
 from tests.curriculum.files import stage, train
 from tests.curriculum.test_components import language, tiny  # noqa: F401
 from tests.curriculum.test_large_models import Ends
@@ -67,3 +68,26 @@ def test_weights_of_bfloat16_train_without_a_loss_scaler_and_beside_adapters(tmp
         return ends.state.precision.value
 
     assert on_gpus(ranks, script) == ["amp_bf16"] * ranks
+
+
+@pytest.mark.parametrize(("ranks", "keys"), [(1, {}), (2, {"parallelism_config": {"fsdp2": {}}})], ids=["one", "FSDP2"])
+def test_packed_chat_and_dpo_resume_in_mixed_precision(tmp_path, ranks, keys):
+    stages = stage("packed", "1ba"), stage("pairs", "3ba", loss="dpo")
+    model = {"lora": {"r": 2, "target_modules": ["v_proj"]}, "add_tokens": ["+1?"] * (ranks == 1)}
+    keys = {**keys, "precision": "amp_bf16", "deterministic_mode": True, "save_interval": "1ba", "model": model}
+    file = curriculum(tmp_path, save_model(tmp_path / "llama"), *stages, eval_datasets=["pairs"], **keys)
+
+    def crash():
+        raise parts.Crash
+
+    def script():
+        train(file, whole := Watcher(), overrides=[f"save_folder={tmp_path / 'whole'}"])
+        with pytest.raises(parts.Crash):
+            train(file, parts.At(4, crash))
+        train(file, resumed := Watcher())
+        parts.assert_same(resumed.weights, whole.weights)
+        return whole.losses[1:], resumed.losses
+
+    (first, second, third), resumed = on_gpus(ranks, script)[0]
+    assert first == pytest.approx(0.693147, abs=1e-6)
+    assert resumed == [third] != [second]

@@ -48,6 +48,8 @@ class Building:
         options = {key: self.load_arguments[key] for key in _FOR_A_CONFIG if key in self.load_arguments}
         if not self.from_scratch and self._has_weights_here(context):
             loading = {key: value for key, value in self.load_arguments.items() if key not in _TYPE_KEYS}
+            # Or on a GPU each start would fetch the hub's kernels, which can fail, or change in mid-run.
+            loading.setdefault("use_kernels", False)
             net = kind.from_pretrained(config.name_or_path, config=config, dtype=dtype, **loading)
             make_room(context, net, self.added_tokens, is_pretrained=True)
         elif self._has_weights_here(context):

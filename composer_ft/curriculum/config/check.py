@@ -72,9 +72,7 @@ def _contradictions(curriculum: Curriculum) -> _Mistakes:
 
 
 def _against_invariance(curriculum: Curriculum) -> _Mistakes:
-    usual = curriculum.device_train_microbatch_size
-    sizes = [stage.device_train_microbatch_size or usual for stage in curriculum.stages]
-    if not all(isinstance(size, int) for size in sizes):
+    if not all(isinstance(curriculum.microbatch_size_of(stage), int) for stage in curriculum.stages):
         yield ("rank_invariant",), "needs a number as device_train_microbatch_size, at the top or in every stage"
     if curriculum.device_eval_batch_size is not None:
         yield ("device_eval_batch_size",), "cannot go with rank_invariant, which evaluates in the training's batches"

@@ -313,6 +313,9 @@ class Curriculum(_Section):
     def batch_size_of(self, stage: Stage) -> int:
         return stage.global_train_batch_size or self.global_train_batch_size
 
+    def microbatch_size_of(self, stage: Stage) -> Any:
+        return stage.device_train_microbatch_size or self.device_train_microbatch_size
+
     def eval_interval_of(self, stage: Stage) -> str | None:
         return stage.eval_interval or self.eval_interval
 
