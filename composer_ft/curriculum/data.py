@@ -50,7 +50,7 @@ class Data:
             return self.built[title]
         curriculum = self._curriculum
         keys = ("datasets", name)
-        context = replace(self._context, max_seq_len=length or self._context.max_seq_len, notes=[])
+        context = replace(self._context, max_seq_len=length or self._context.max_seq_len, title=title, notes=[])
         with rng.preserved():
             # Seeded anew for each, so that adding a dataset changes no other.
             reproducibility.seed_all(curriculum.seed + 1 if curriculum.seed < reproducibility.MAX_SEED else 0)

@@ -34,6 +34,8 @@ class Context:
     """Whether FSDP takes the model next, so that it may be built without weights."""
     is_legacy: bool = False
     """Whether the run began in edition 1, and so must read its data and build its model as that did."""
+    title: str = "text"
+    """What the log calls the dataset that is being built."""
     notes: list[str] = field(default_factory=list)
     """What ``plan`` and the log say of the component: all that it drops, cuts or alters, with counts."""
     shows_progress: bool = False

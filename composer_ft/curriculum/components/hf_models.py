@@ -13,6 +13,7 @@ from composer_ft.curriculum.components.documents import DocumentTokenizer
 from composer_ft.curriculum.components.hf_building import Building
 from composer_ft.curriculum.components.hf_model import Model
 from composer_ft.curriculum.components.preference_loss import DPOLoss, PreferenceAccuracy, RewardAccuracy
+from composer_ft.utils.logging import goes_to_a_person
 from composer_ft.utils.parsing import unknown
 
 
@@ -110,6 +111,8 @@ def _config(
 ) -> Any:
     if not isinstance(pretrained, str):
         raise BadArgument("pretrained", f"takes the model's name or folder, not {pretrained!r}. See also from_scratch")
+    if not (context.shows_progress and goes_to_a_person()):
+        transformers.utils.logging.disable_progress_bar()  # Its bar for the weights would fill a log.
     where = {key: loading[key] for key in ("revision", "token", "trust_remote_code", "cache_dir") if key in loading}
     try:
         config = transformers.AutoConfig.from_pretrained(_located(context, pretrained), **where)

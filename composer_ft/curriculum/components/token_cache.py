@@ -96,7 +96,7 @@ def cached(context: Context, identity: Any, parts: Sequence[Part], encode: Encod
             fcntl.lockf(lock, fcntl.LOCK_EX)  # The first rank to come tokenises, and the others find it done.
             progress = _read_progress(place, dtypes)
             if progress.digest is None:
-                _fill(place, progress, parts, encode, dtypes, context.shows_progress)
+                _fill(context, place, progress, parts, encode, dtypes)
     context.notes.extend(progress.counts.sentences())
     return Entry(place, dtypes, progress)
 
@@ -117,14 +117,14 @@ def in_chunks(items: Iterable[Any]) -> Iterator[list[Any]]:
 
 
 def _fill(
-    place: Path, progress: _Progress, parts: Sequence[Part], encode: Encode, dtypes: Mapping[str, str], has_bar: bool
+    context: Context, place: Path, progress: _Progress, parts: Sequence[Part], encode: Encode, dtypes: Mapping[str, str]
 ) -> None:
     total = sum(part.size for part in parts)
     resumed = f", from {progress.size / max(total, 1):.0%} on" if progress.size else ""
-    log_info(f"Tokenising into {place.parent}{resumed}.", any_rank=True)
+    log_info(f"Tokenising {context.title} into {place.parent}{resumed}.", any_rank=True)
     with contextlib.ExitStack() as stack:
         files = {column: stack.enter_context(_open_at(place, column, dtypes[column], progress)) for column in dtypes}
-        bar = stack.enter_context(_bar(total, progress.size, has_bar))
+        bar = stack.enter_context(_bar(total, progress.size, context.shows_progress))
         committed_at = time.monotonic()
         for result in _encoded(in_chunks(_items_after(progress.part, progress.items, parts)), encode, dtypes):
             for column, values in result.columns.items():
