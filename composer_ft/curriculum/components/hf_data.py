@@ -21,6 +21,13 @@ from composer_ft.data.identity import fingerprint_of
 from composer_ft.utils.logging import first_few
 
 
+class _Default(str):
+    """A default that can be told from the same text in the user's file."""
+
+
+_TEXT = _Default("text")
+
+
 def dataset(
     context: Context,
     path: str | None = None,
@@ -28,7 +35,7 @@ def dataset(
     split: str = "train",
     streaming: bool = False,
     config_name: str | None = None,
-    text_column: str = "text",
+    text_column: str = _TEXT,
     text_pair_column: str | None = None,
     input_column: str = "features",
     label_column: str = "label",
@@ -44,7 +51,7 @@ def dataset(
         streaming: Read the rows as a stream, in order.
         config_name: The dataset's configuration on the hub.
         text_column: The column with a language model's document, or a classifier's text. Rows with ``input_ids`` are
-            taken as they are, unless this names another column than ``text``.
+            taken as they are, unless this is given.
         text_pair_column: The column with the second text, for a classifier of pairs.
         input_column: The column with the list of features for ``mlp``.
         label_column: The column with the label, as a name or a number.
@@ -57,11 +64,11 @@ def dataset(
     table = source.table
     is_tokenised = table.has("input_ids") and _prefers_ids(context, table, text_column)
     if context.labels is not None:
-        texts = {} if is_tokenised else {"text": table.require("text_column", text_column)}
+        texts = {} if is_tokenised else {"text": _require_text(table, "text_column", text_column)}
         texts |= {"text_pair": table.require("text_pair_column", text_pair_column)} if text_pair_column else {}
         return _classified(source, table.require("label_column", label_column), texts, is_tokenised)
     if context.tokenizer is not None and not is_tokenised:
-        return _documents(source, table.require("text_column", text_column))
+        return _documents(source, _require_text(table, "text_column", text_column))
     if is_tokenised and context.collate is not None and not context.is_legacy:
         return _tokenised(source)
     if not context.takes_pairs:
@@ -82,7 +89,7 @@ class _Input:
         self.location = location
         self.rows = rows
         self.is_stream = is_stream
-        self.table = rows if isinstance(rows, Table) else tables.table_of_library(rows, location)
+        self.table = rows if isinstance(rows, Table) else tables.table_of_library(context, rows, location)
         if is_stream:
             context.notes.append("A stream is read as it trains, so only the log counts what it leaves out or cuts.")
 
@@ -107,15 +114,20 @@ def _prefers_ids(context: Context, table: Table, text_column: str) -> bool:
         if table.has(text_column) and context.tokenizer is not None:
             context.notes.append(f"Its input_ids are not used, as the tokens are made from {text_column!r}.")
         return text_column not in table.columns
-    return text_column == "text" or not table.has(text_column)
+    return text_column is _TEXT or not table.has(text_column)
+
+
+def _require_text(table: Table, argument: str, column: str) -> str:
+    table.require(argument, column)
+    try:
+        text.text_in(table.first_rows[0], column)
+    except ValueError as error:
+        raise table.error(argument, f"{error}. Conversations go into a dataset of the kind chat.") from None
+    return column
 
 
 def _documents(source: _Input, column: str) -> Any:
     context = source.context
-    try:
-        text.text_in(source.table.first_rows[0], column)
-    except ValueError as error:
-        raise BadArgument("text_column", f"{error}. Conversations go into a dataset of the kind chat") from None
     if not source.is_stream:
         return text.packed_column(context, source.table, column)
     make = functools.partial(text.tokens_of_rows, DocumentTokenizer.of(context), column)

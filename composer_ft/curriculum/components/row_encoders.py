@@ -1,8 +1,10 @@
 """Turn a row of an ``hf`` dataset into a model's sample: one that is tokenised already, or a text with its class."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from composer_ft.curriculum.components import labels as classes
@@ -30,7 +32,7 @@ class Tokenised:
         _check_tokens("labels", [label for label in labels if label != IGNORED], self.vocabulary)
         for mask in filter(None, (_integers_in(row, name, len(ids)) for name in _LOSS_MASKS)):
             labels = [label if is_target else IGNORED for label, is_target in zip(labels, mask, strict=True)]
-        columns = ids, labels, _integers_in(row, "position_ids", len(ids))
+        columns = ids, labels, _positions_in(row, len(ids))
         ids, labels, positions = (_without_padding(row, values, len(ids)) for values in columns)
         example: Example | None = sequence(row, counts, ids, labels, positions)
         return example
@@ -52,14 +54,14 @@ class Classified:
         texts = [text_in(row, column) for column in self.text_columns]
         ids = [] if self.text_columns else _ids_in(row, self.vocabulary)
         label = row.get(self.label_column)
-        if label is None or not str(label).strip() or label != label:
+        if _is_missing(label):
             counts.add(f"left out, as they have no {self.label_column!r}", row.place)
             return None
         if not ids and not any(texts):
             counts.add(f"left out, as they have no {(*self.text_columns, 'input_ids')[0]!r}", row.place)
             return None
-        if isinstance(label, ClassValue) and classes.goes_by_number(label, self.labels):
-            counts.add(classes.matched_by_order(label, self.labels), "")
+        if (matched := classes.how_it_is_matched(label, self.labels)) is not None:
+            counts.add(matched, "")
         example = self._of_ids(row, ids, counts) if ids else self._of_texts(row, [text or "" for text in texts], counts)
         return {**example, "class": [classes.class_of(label, self.labels)]}
 
@@ -79,6 +81,24 @@ class Classified:
         return {name: encoded[name] for name in CLASSIFIED_COLUMNS if name in encoded}
 
 
+def _is_missing(label: Any) -> bool:
+    if isinstance(label, ClassValue):
+        return label.number < 0  # As the ``datasets`` library marks a row without a label.
+    return label is None or not str(label).strip() or label != label
+
+
+def _positions_in(row: Row, length: int) -> list[int]:
+    """A packed row tells its sequences apart by its positions, by their lengths, or by numbers in its mask."""
+    if positions := _integers_in(row, "position_ids", length):
+        return positions
+    lengths = _integers_in(row, "seq_lengths")
+    if not lengths and max(mask := _integers_in(row, "attention_mask", length), default=0) > 1:
+        lengths = [len(list(tokens)) for _, tokens in groupby(mask)]
+    if lengths and sum(lengths) != length:
+        raise ValueError(f"it has {length} input_ids, but its seq_lengths add up to {sum(lengths)}")
+    return [position for count in lengths for position in range(count)]
+
+
 def _ids_in(row: Row, vocabulary: int | None) -> list[int]:
     ids = _integers_in(row, "input_ids")
     _check_tokens("input_ids", ids, vocabulary)
@@ -88,7 +108,8 @@ def _ids_in(row: Row, vocabulary: int | None) -> list[int]:
 def _check_tokens(column: str, ids: list[int], vocabulary: int | None) -> None:
     if ids and (min(ids) < 0 or max(ids) >= (vocabulary or 1 << 31)):
         wrong = min(ids) if min(ids) < 0 else max(ids)
-        raise ValueError(f"{column!r} has {wrong}, which is no token of this model. Was it made by another tokenizer?")
+        fix = "If another tokenizer made it, name the column with the text, as in text_column: text"
+        raise ValueError(f"{column!r} has {wrong}, which is no token of this model. {fix}")
 
 
 def _integers_in(row: Row, column: str, length: int | None = None) -> list[int]:
@@ -96,9 +117,11 @@ def _integers_in(row: Row, column: str, length: int | None = None) -> list[int]:
     value = row.get(column)
     if value is None:
         return []
-    values = json.loads(value) if isinstance(value, str) and value.startswith("[") else value
-    if not isinstance(values, list) or not all(isinstance(number, int) for number in values):
-        raise ValueError(f"{column!r} must be a list of whole numbers, not {value!r:.60}")
+    with contextlib.suppress(json.JSONDecodeError):
+        value = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(value, list) or not all(isinstance(item, int | float) and item % 1 == 0 for item in value):
+        raise ValueError(f"{column!r} must be a list of whole numbers, such as [1, 2], not {value!r:.60}")
+    values = list(map(int, value))
     if length not in (None, len(values)):
         raise ValueError(f"it has {length} input_ids, but {len(values)} {column}")
     return values

@@ -3,8 +3,8 @@
 import functools
 import glob
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,10 @@ _FORMATS: dict[str, dict[str, Any]] = {"json": {}, "csv": _CSV, "parquet": {}, "
 """The file formats, each with its default arguments for ``load_dataset``."""
 _OTHER_NAMES = {"jsonl": "json", "ndjson": "json", "tsv": "csv", "txt": "text"}
 _ARCHIVES = {".zip", ".tar", ".tgz", ".7z", ".rar"}
-_SAVED_BY_THE_LIBRARY = ("state.json", "dataset_dict.json")
+_COMPRESSED = {".gz", ".bz2", ".xz", ".zst"}
+_WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
 _CHUNKS_TO_LOOK_AT = 8
+_LIBRARY_ROWS_TO_LOOK_AT = 256
 _ROWS_A_PART = 100_000
 
 
@@ -38,22 +40,44 @@ class Location:
     split: str
     config_name: str | None
     options: dict[str, Any]
+    is_saved: bool = False
+    """Whether ``path`` is a folder that ``save_to_disk`` has written."""
 
     def load(self, streaming: bool = False) -> Any:
         """Load the rows through the ``datasets`` library."""
         import datasets
 
-        if self.files is None and any(Path(self.path, name).is_file() for name in _SAVED_BY_THE_LIBRARY):
-            rows = datasets.load_from_disk(self.path)
-            if isinstance(rows, dict) and self.split not in rows:
-                raise BadArgument("split", unknown("split", self.split, rows))
-            rows = rows[self.split] if isinstance(rows, dict) else rows
+        if self.is_saved:
+            rows = _saved_rows(self.path, self.split)
             return rows.to_iterable_dataset() if streaming else rows
         options = {**_FORMATS.get(self.path, {}), **self.options}
         files = self.data_files if self.files is None else [glob.escape(str(file)) for file in self.files]
         return datasets.load_dataset(
             self.path, self.config_name, data_files=files, split=self.split, streaming=streaming, **options
         )
+
+
+def _saved_rows(folder: str, split: str) -> Any:
+    import datasets
+
+    saved = datasets.load_from_disk(folder)
+    if not isinstance(saved, dict):  # It may be one split of a larger dataset, and then has that one's name too.
+        saved = dict.fromkeys(("train", Path(folder).name, str(saved.split or "train")), saved)
+    if split in saved:
+        return saved[split]
+    chosen = _slices(split, {name: len(rows) for name, rows in saved.items()})
+    return datasets.concatenate_datasets([saved[name].select(numbers) for name, numbers in chosen])
+
+
+def _slices(split: str, lengths: Mapping[str, int]) -> list[tuple[str, range]]:
+    """The rows that a split such as ``train[:90%]`` stands for."""
+    import datasets
+
+    try:
+        parts = datasets.ReadInstruction.from_spec(split).to_absolute(lengths)
+    except ValueError as error:
+        raise BadArgument("split", str(error) if "[" in split else unknown("split", split, lengths)) from None
+    return [(part.splitname, range(lengths[part.splitname])[part.from_ : part.to]) for part in parts]
 
 
 def locate(
@@ -66,21 +90,29 @@ def locate(
 ) -> Location:
     """Check the arguments that say where a dataset's rows are. Without ``path``, the files' suffix is their format."""
     rest = data_files, split, config_name, load_arguments or {}
-    path = _OTHER_NAMES.get(str(path), path)
+    local = None if path in (None, "jsonl", *_FORMATS) else paths.existing(context.folder, str(path))
+    path = path if local else _OTHER_NAMES.get(str(path), path)
     if path is not None and path not in _FORMATS:
-        if (local := paths.existing(context.folder, path)) is not None and local.is_file():
+        if local is not None and local.is_file():
             raise BadArgument("path", f"takes a format, such as json. Did you mean data_files: {path}?")
-        return Location(str(local or path), None, *rest)
+        # Edition 1 reads the splits of a saved dataset as any other folder of files.
+        marks = ["state.json"] if context.is_legacy or data_files else ["state.json", "dataset_dict.json"]
+        is_saved = local is not None and any((local / mark).is_file() for mark in marks)
+        return Location(str(local or path), None, *rest, is_saved)
     if data_files is None:
         raise BadArgument("path", f"{path or 'a dataset without a path'} needs data_files")
     files = paths.matching(context.folder, data_files, "data_files")
+    workbook = next((file for file in files if file.suffix.lower() in _WORKBOOKS), None)
+    if workbook is not None and not context.is_legacy:
+        raise BadArgument("data_files", f"{workbook.name} is a workbook. Save its sheet as CSV in UTF-8")
     return Location(path or _format_of(files), files, *rest)
 
 
 def _format_of(files: list[Path]) -> str:
-    suffixes = {suffix[1:].lower() for file in files for suffix in file.suffixes[-2:]}
-    formats = {_OTHER_NAMES.get(suffix, suffix) for suffix in suffixes} & _FORMATS.keys()
-    if len(formats) != 1:
+    names = (Path(file.stem) if file.suffix.lower() in _COMPRESSED | _ARCHIVES else file for file in files)
+    suffixes = {name.suffix[1:].lower() for name in names}
+    formats = {_OTHER_NAMES.get(suffix, suffix) for suffix in suffixes}
+    if len(formats) != 1 or not formats <= _FORMATS.keys():
         raise BadArgument("data_files", f"their names do not show one format. Give it as path: {', '.join(_FORMATS)}")
     return formats.pop()
 
@@ -88,11 +120,15 @@ def _format_of(files: list[Path]) -> str:
 class Table:
     """Rows that can be read again, part by part. ``identity`` changes whenever they do."""
 
-    def __init__(self, parts: list[Part], identity: Any, hint: str = "") -> None:
+    def __init__(
+        self, parts: list[Part], identity: Any, notes: list[str], kind: str, most_to_look_at: int | None = None
+    ) -> None:
         self.parts = parts
         self.identity = identity
-        self._hint = hint
-        self.first_rows = [row for chunk in islice(in_chunks(self.rows()), _CHUNKS_TO_LOOK_AT) for row in chunk]
+        self.notes = notes
+        self._kind = kind
+        chunks = islice(in_chunks(islice(self.rows(), most_to_look_at)), _CHUNKS_TO_LOOK_AT)
+        self.first_rows = [row for chunk in chunks for row in chunk]
         if not self.first_rows:
             raise ValueError("it has no rows")
         self.columns = list(dict.fromkeys(str(column) for row in self.first_rows for column in row.values))
@@ -107,37 +143,72 @@ class Table:
         """Return the column that ``argument`` names, if the first rows have it."""
         if not self.has(column):
             raise self.error(argument, unknown("column", column, self.columns))
+        if self.has(f"{column}.1"):  # As pandas names the second.
+            self.notes.append(f"Of the columns that are named {column!r}, only the first is used.")
         return column
 
     def error(self, argument: str, cause: str) -> BadArgument:
         """The error for columns that are not the expected ones, with what may have hidden them."""
-        return BadArgument(argument, f"{cause} {self._hint}".strip())
+        hints = {"csv": readers.CSV_HINT, "json": readers.JSON_HINT if len(self.first_rows) == 1 else ""}
+        return BadArgument(argument, f"{cause} {hints.get(self._kind, '')}".strip())
 
 
 def open_table(context: Context, location: Location) -> Table:
-    return table_of_files(context, location) or table_of_library(location.load(), location)
+    """Open a table of conversations."""
+    as_written = location
+    if location.path == "csv":  # A completion may begin with a space.
+        as_written = replace(location, options={"skipinitialspace": None, **location.options})
+    return table_of_files(context, as_written) or table_of_library(context, location.load(), location)
 
 
 def table_of_files(context: Context, location: Location) -> Table | None:
     """Read files one row at a time, with no copy on disk. None for what only the ``datasets`` library can read."""
     files = location.files
-    if files is None or location.split != "train" or any(_ARCHIVES & set(file.suffixes) for file in files):
-        return None
-    if (read := readers.reader_for(location.path, location.options)) is None:
+    is_whole = location.split in ("train", "all")
+    read = readers.reader_for(location.path, location.options)
+    if files is None or read is None or (location.path == "parquet" and not is_whole) or any(map(_is_packed, files)):
         return None
     names = [os.path.relpath(file, context.folder) for file in files]
     parts = [
         Part(file.stat().st_size, functools.partial(read, file, name)) for file, name in zip(files, names, strict=True)
     ]
-    identity = [location.path, location.options, names, paths.stamps(files)]
-    return Table(parts, identity, _hint_for(location))
+    identity = [location.path, location.options, location.split, names, paths.stamps(files)]
+    return Table(parts if is_whole else list(_sliced(parts, location.split)), identity, context.notes, location.path)
 
 
-def table_of_library(rows: Any, location: Location) -> Table:
+def _is_packed(file: Path) -> bool:
+    """Whether a file is an archive, or is compressed in a way that its suffix does not tell."""
+    if _ARCHIVES & set(file.suffixes):
+        return True
+    with file.open("rb") as opened:
+        if file.suffix.lower() in _COMPRESSED or b"\0" not in opened.read(512):  # For text, spare the slow import.
+            return False
+    from datasets.utils.extract import Extractor
+
+    return Extractor.infer_extractor_format(file) is not None
+
+
+def _sliced(parts: list[Part], split: str) -> Iterator[Part]:
+    lengths = [sum(1 for _ in part.read()) for part in parts]
+    for _, chosen in _slices(split, {"train": sum(lengths)}):
+        before = 0
+        for part, length in zip(parts, lengths, strict=True):
+            own = range(max(chosen.start - before, 0), min(chosen.stop - before, length))
+            if own:
+                yield Part(part.size * len(own) // length, functools.partial(_some_rows, part, own))
+            before += length
+
+
+def _some_rows(part: Part, numbers: range) -> Iterator[Row]:
+    return islice(part.read(), numbers.start, numbers.stop)
+
+
+def table_of_library(context: Context, rows: Any, location: Location) -> Table:
     """``rows`` is what ``location.load`` has given."""
     name = Path(location.path).name if location.files is None else location.files[0].name
+    rest = context.notes, location.path, _LIBRARY_ROWS_TO_LOOK_AT
     if not hasattr(rows, "__len__"):
-        return Table([Part(0, functools.partial(readers.library_rows, rows, name))], None, _hint_for(location))
+        return Table([Part(0, functools.partial(readers.library_rows, rows, name))], None, *rest)
 
     def part(start: int) -> Part:
         chosen = range(start, min(start + _ROWS_A_PART, len(rows)))
@@ -145,9 +216,5 @@ def table_of_library(rows: Any, location: Location) -> Table:
         return Part(size, lambda: readers.library_rows(rows.select(chosen), name, start))
 
     files = [Path(file["filename"]) for file in rows.cache_files]
-    identity = [len(rows), str(rows.split), paths.stamps(files), fingerprint_of(rows)]
-    return Table(list(map(part, range(0, len(rows), _ROWS_A_PART))), identity, _hint_for(location))
-
-
-def _hint_for(location: Location) -> str:
-    return readers.CSV_HINT if location.path == "csv" else ""
+    identity = [len(rows), location.split, paths.stamps(files), fingerprint_of(rows)]
+    return Table(list(map(part, range(0, len(rows), _ROWS_A_PART))), identity, *rest)
