@@ -1,7 +1,9 @@
 """Find the conversation in a row, in the layouts of TRL, OpenAI, ShareGPT and Alpaca."""
 
+import ast
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,9 +21,16 @@ _OTHER_NAMES = {
     "messages": ("conversations", "conversation"),
     "prompt": ("instruction", "question"),
     "completion": ("output", "response", "answer"),
-    **dict.fromkeys(("chosen", "rejected", "input", "history", "system", "tools", "chat_template_kwargs"), ()),
+    "chosen": ("preferred_output",),
+    "rejected": ("non_preferred_output",),
+    "input": ("context",),
+    "system": ("system_prompt",),
+    "tools": ("functions",),
+    "history": (),
+    "chat_template_kwargs": (),
 }
 """The fields of a row, each with the other columns that may hold it."""
+_ROWS_TO_LOOK_AT = 200
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", "function")},
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -61,31 +70,44 @@ class Layout:
             if field not in _OTHER_NAMES:
                 raise BadArgument("columns", unknown("field", field, _OTHER_NAMES))
             table.require("columns", column)
-        if not any(all(any(map(table.has, self._names(field))) for field in fields) for fields in alternatives):
+        lacking = [[field for field in fields if not self._is_in(table, field)] for fields in alternatives]
+        if all(lacking):
             wanted = ", or ".join(" and ".join(fields) for fields in alternatives)
-            example = f"columns: {{{alternatives[-1][-1]}: your_column}}"
+            example = ", ".join(f"{field}: your_column" for field in lacking[-1])
             cause = f"its rows need {wanted}, but have {first_few(map(repr, table.columns), 12)}."
-            raise table.error("data_files", f"{cause} Name other columns as in {example}.")
+            raise table.error("data_files", f"{cause} Name other columns as in columns: {{{example}}}.")
+        read = self.comparison if "chosen" in alternatives[0] else self.conversation
+        if unused := _unused_columns(table, read):
+            fix = " If one belongs to the request, name it as in columns: {input: your_column}."
+            fix = "" if self._is_in(table, "messages") else fix
+            table.notes.append(f"Columns that are not used: {first_few(map(repr, unused), 12)}.{fix}")
 
     def conversation(self, row: Row) -> Conversation | None:
-        prefers_prompt = "completion" in self.columns
-        if not prefers_prompt and (messages := self._field(row, "messages")):
-            return Conversation([], self._with_system(row, _messages(_decoded(messages))), self._options(row))
-        prompt = self._prompt(row)
-        completion = self._turns(row, "completion")
-        if prompt is None or not completion:
+        messages = None if "completion" in self.columns else self._messages_in(row)
+        is_answered = messages and (messages[-1]["role"] == "assistant" or not self._field(row, "completion"))
+        completion = messages if is_answered else self._turns_in(row, "completion")
+        if not completion or _lacks_an_answer(completion):
+            return None
+        prompt = None if is_answered else self._prompt(row)
+        if isinstance(completion, list) and (is_answered or _repeats(prompt, completion)):
+            return Conversation([], self._with_system(row, completion), self._options(row))
+        if not prompt:
             return None
         prompt, completion = self._of_one_kind(row, prompt, completion)
         return Conversation(prompt, completion, self._options(row))
 
     def comparison(self, row: Row) -> Comparison | None:
-        chosen = self._turns(row, "chosen")
-        rejected = self._turns(row, "rejected")
+        if isinstance(request := row.get("input"), dict):  # OpenAI keeps the messages and the tools there.
+            row = row._replace(values=request | row.values)
+        chosen = self._turns_in(row, "chosen")
+        rejected = self._turns_in(row, "rejected")
         if not chosen or not rejected:
             return None
-        prompt = self._prompt(row) or self._turns(row, "messages")
-        is_whole = isinstance(chosen, list) and chosen[0]["role"] != "assistant"
-        if type(chosen) is type(rejected) and (is_whole or not prompt):
+        prompt = self._prompt(row)
+        is_one_text = isinstance(chosen, str) and isinstance(rejected, str) and not self._has(row, "prompt")
+        if (_repeats(prompt, chosen) and _repeats(prompt, rejected)) or (is_one_text and not prompt):
+            if is_one_text and self.as_messages:
+                raise ValueError("as_messages needs a prompt. Name its column, as in columns: {prompt: your_column}")
             prompt, chosen, rejected = _with_the_prompt_apart(chosen, rejected)
         if not prompt:
             return None
@@ -95,35 +117,54 @@ class Layout:
     def _names(self, field: str) -> tuple[str, ...]:
         return (self.columns[field],) if field in self.columns else (field, *_OTHER_NAMES[field])
 
-    def _field(self, row: Row, field: str) -> Any:
-        return next((value for value in map(row.get, self._names(field)) if value not in (None, "")), None)
+    def _is_in(self, table: Table, field: str) -> bool:
+        stand_ins = ("input", *self._names("messages")) if field == "prompt" else ()
+        return any(map(table.has, (*self._names(field), *stand_ins)))
 
-    def _turns(self, row: Row, field: str) -> Turns | None:
-        value = self._field(row, field)
-        if value is None or isinstance(value, str | int | float):
-            return None if value is None else str(value)
-        return _messages([value] if isinstance(value, dict) else value)
+    def _has(self, row: Row, field: str) -> bool:
+        """Whether a row has a column for a field, even an empty one."""
+        return not set(map(folded, self._names(field))).isdisjoint(map(folded, row.values))
+
+    def _field(self, row: Row, field: str) -> Any:
+        value = next((value for value in map(row.get, self._names(field)) if value is not None), None)
+        return None if value == "" or value != value else value
+
+    def _messages_in(self, row: Row) -> list[Message]:
+        return _messages(_decoded(self._field(row, "messages")) or [])
+
+    def _turns_in(self, row: Row, field: str) -> Turns | None:
+        return _turns(self._field(row, field))
 
     def _prompt(self, row: Row) -> Turns | None:
-        prompt = self._turns(row, "prompt")
-        if isinstance(prompt, list) or not self._is_alpaca(row):
+        is_alpaca = self._is_alpaca(row)
+        instruction = row.get("instruction") if is_alpaca and "prompt" not in self.columns else None
+        prompt = _turns(instruction or self._field(row, "prompt"))
+        if isinstance(prompt, list):
             return prompt
-        request = "\n\n".join(str(text) for text in (prompt, self._field(row, "input")) if text)
-        earlier = (
-            zip(("user", "assistant"), pair, strict=True) for pair in _decoded(self._field(row, "history")) or []
-        )
-        messages = [{"role": role, "content": text} for pair in earlier for role, text in pair]
-        return [*messages, {"role": "user", "content": request}] if request else None
+        if (
+            "prompt" not in self.columns
+            and (messages := self._messages_in(row))
+            and messages[-1]["role"] != "assistant"
+        ):
+            return messages
+        earlier = _history(_decoded(self._field(row, "history")) or [])
+        if not is_alpaca and not earlier:
+            return prompt
+        texts = [prompt, *(_texts(self._field(row, "input")) if is_alpaca else [])]
+        request = "\n\n".join(filter(None, texts))
+        return [*earlier, {"role": "user", "content": request}] if request else None
 
     def _is_alpaca(self, row: Row) -> bool:
         """Whether a row's texts are a request and its answer. A plain ``prompt`` is the exact text before the rest."""
-        if "input" in self.columns:
-            return True
-        return "prompt" not in self.columns and row.get("prompt") is None
+        if "input" in self.columns or "prompt" in self.columns:
+            return "input" in self.columns
+        # Beside Alpaca's own columns, a prompt is what they were once formatted to, often with the answer in it.
+        has_only_output = row.get("output") is not None and row.get("completion") is None
+        return row.get("prompt") is None or (has_only_output and row.get("instruction") is not None)
 
     def _of_one_kind(self, row: Row, prompt: Turns, *completions: Turns) -> list[Turns]:
         parts = [prompt, *completions]
-        if all(isinstance(part, str) for part in parts) and not self.as_messages and not self._field(row, "system"):
+        if all(isinstance(part, str) for part in parts) and not self.as_messages and not self._has(row, "system"):
             return parts
         roles = ["user", *["assistant"] * len(completions)]
         first, *rest = (
@@ -141,7 +182,41 @@ class Layout:
         options = _decoded(self._field(row, "chat_template_kwargs")) or {}
         if not isinstance(options, dict):
             raise ValueError(f"chat_template_kwargs must have names with values, not {options!r:.60}")
-        return {"tools": _decoded(self._field(row, "tools")) or None, **options}
+        tools = _decoded(self._field(row, "tools")) or []
+        if not isinstance(tools, list):
+            raise ValueError(f"tools must be a list, not {tools!r:.60}")
+        return {"tools": list(map(_as_function, tools)) or None, **options}
+
+
+def _unused_columns(table: Table, read: Callable[[Row], Any]) -> list[str]:
+    """The columns that have values in the first rows, but without which those rows read the same."""
+    is_used: dict[str, bool] = {}
+    for row in table.first_rows[:_ROWS_TO_LOOK_AT]:
+        if (whole := _tried(read, row)) is None:
+            continue
+        for column, value in row.values.items():
+            if value not in (None, "", []) and not is_used.get(column):
+                rest = {name: other for name, other in row.values.items() if name != column}
+                is_used[column] = _tried(read, row._replace(values=rest)) != whole
+    return [column for column, used in is_used.items() if not used]
+
+
+def _tried(read: Callable[[Row], Any], row: Row) -> Any:
+    with contextlib.suppress(ValueError):  # Tokenising raises it again, with the row's place.
+        return read(row)
+    return None
+
+
+def _repeats(prompt: Turns | None, completion: Turns) -> bool:
+    """Whether a completion is a whole conversation, with the request in it."""
+    if isinstance(completion, str) or completion[0]["role"] == "assistant":
+        return False
+    return not prompt or isinstance(prompt, str) or prompt[-1] in completion
+
+
+def _lacks_an_answer(turns: Turns) -> bool:
+    """Whether the assistant says nothing in one of its turns, which would teach it to stay silent."""
+    return not isinstance(turns, str) and {"role": "assistant", "content": ""} in turns
 
 
 def _with_the_prompt_apart(chosen: Any, rejected: Any) -> tuple[Turns, Turns, Turns]:
@@ -155,11 +230,36 @@ def _with_the_prompt_apart(chosen: Any, rejected: Any) -> tuple[Turns, Turns, Tu
 
 
 def _decoded(value: Any) -> Any:
-    """A table's cell holds a list as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError:
-        raise ValueError(f"this should be a list, but is the text {value!r:.60}") from None
+    """A table's cell holds a list as JSON, or as Python prints it."""
+    if not isinstance(value, str):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return parse(value)
+    raise ValueError(f"this should be a list, but is the text {value!r:.60}")
+
+
+def _turns(value: Any) -> Turns | None:
+    if isinstance(value, str) and value.startswith("[{"):
+        with contextlib.suppress(ValueError):  # It may be an answer in JSON, and no messages.
+            return _messages(_decoded(value))
+    if value is None or isinstance(value, str | int | float):
+        return None if value is None else str(value)
+    return _messages([value] if isinstance(value, dict) else value)
+
+
+def _texts(value: Any) -> list[str]:
+    """A text, or several passages. Anything else is not used."""
+    values = value if isinstance(value, list) else [value]
+    return [str(text) for text in values if isinstance(text, str | int | float)]
+
+
+def _history(value: Any) -> list[Message]:
+    """Earlier turns, as messages or as pairs of a request and its answer."""
+    if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        roles = "user", "assistant"
+        value = [{"role": role, "content": text} for pair in value for role, text in zip(roles, pair, strict=True)]
+    return _messages(value)
 
 
 def _messages(value: Any) -> list[Message]:
@@ -172,7 +272,7 @@ def _message(given: Message) -> Message:
     # Parquet gives each message the keys of all, and a template may ask only whether a key is there.
     message = {key: value for key, value in given.items() if value is not None}
     role = message.pop("role", None) or message.pop("from", None)
-    if role is None or not (given.keys() & {"content", "value", "tool_calls"}):
+    if role is None or not (given.keys() & {"content", "value", "tool_calls", "function_call"}):
         raise ValueError(
             f"a message needs role and content, or from and value, but has {first_few(given) or 'nothing'}"
         )
@@ -185,4 +285,24 @@ def _message(given: Message) -> Message:
         content = json.dumps(content, ensure_ascii=False)
     if folded(str(role)) not in _ROLES:
         raise ValueError(unknown("role", role, _ROLES))
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if folded(str(role)) == "function_call":
+        calls = content
+        content = ""
+    if calls := _decoded(calls or None):
+        message["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list) else [calls]))
     return {"role": _ROLES[folded(str(role))], "content": str(content), **message}
+
+
+def _as_function(value: Any) -> Any:
+    """Give a bare function, or a call of one, the form that chat templates take."""
+    is_bare = isinstance(value, dict) and "name" in value and "function" not in value
+    return {"type": "function", "function": value} if is_bare else value
+
+
+def _tool_call(given: Any) -> Any:
+    call = _as_function(given)
+    # OpenAI writes the arguments as a text of JSON, which a template would put in quotes once more.
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
+    return call
