@@ -45,8 +45,9 @@ def _is_tied(config: Any) -> bool:
 
 def _untie(net: Any) -> None:
     of_the_embedding = set(net.get_input_embeddings().parameters())
-    head = net.get_output_embeddings()
-    for module in head.modules() if head is not None else []:
+    if (head := net.get_output_embeddings()) is None:
+        return
+    for module in head.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight in of_the_embedding:
                 setattr(module, name, torch.nn.Parameter(weight.detach().clone()))

@@ -111,7 +111,8 @@ def breaks(released, present):
             found.append(f"{name} is gone")
             continue
         now = present[name]
-        found += [f"{name}: {key} was {was}, is {now.get(key)}" for key, was in before.items() if now.get(key) != was]
+        changed = (key for key, was in before.items() if now.get(key) != was and not (was == "required" and key in now))
+        found += [f"{name}: {key} was {before[key]}, is {now.get(key)}" for key in changed]
         found += [f"{name}: {key} is new and required" for key in now.keys() - before if "required" in now[key]]
     return found
 

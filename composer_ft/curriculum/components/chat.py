@@ -129,7 +129,7 @@ class _Encoder:
 
     def conversation(self, row: Row, counts: Counts) -> Example | None:
         if (found := self.layout.conversation(row)) is None:
-            counts.add("left out, as they have no messages, nor a prompt with its completion", row.place)
+            counts.add("left out, as they lack a request or an answer", row.place)
             return None
         self._count_plain_text(row, found.prompt, counts)
         if isinstance(found.prompt, str):
