@@ -86,12 +86,15 @@ def plan(data: Path, cache: str) -> None:
 def map_with_datasets(data: Path) -> None:
     """It keeps only the token ids, as we do. A batch has about a megabyte."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(data.parent / "model")
-    kind, batch = ("json", 1) if data.suffix == ".jsonl" else ("text", 1000)
-    rows = datasets.Dataset.from_json if kind == "json" else datasets.Dataset.from_text
-    rows(str(data), cache_dir=str(data.parent / "datasets")).map(
+    cache = str(data.parent / "datasets")
+    if data.suffix == ".jsonl":  # With the default chunks, its reader fails on documents of this size.
+        table = datasets.Dataset.from_json(str(data), cache_dir=cache, chunksize=128 * MB)
+    else:
+        table = datasets.Dataset.from_text(str(data), cache_dir=cache)
+    table.map(
         lambda rows: tokenizer(rows["text"], return_attention_mask=False, verbose=False),
         batched=True,
-        batch_size=batch,
+        batch_size=1 if data.suffix == ".jsonl" else 1000,
         num_proc=PROCESSORS,
         remove_columns="text",
     )
@@ -151,11 +154,11 @@ def main() -> None:
         words = in_fork(save_model, Path(scratch, "model"))
         for kind, suffix in KINDS.items():
             print(f"{kind}, on {PROCESSORS} processors", flush=True)
-            files = {size: Path(scratch, f"{size}{suffix}") for size in (smaller, 10 * smaller)}
+            files = {size: Path(scratch, f"{size}{suffix}") for size in (smaller, 3 * smaller, 10 * smaller)}
             for size, path in files.items():
                 in_fork(write_text, path, size, words)
-            compare_memory(files)
-            compare_speed(files[10 * smaller], 10 * smaller)
+            compare_memory({size: files[size] for size in (smaller, 10 * smaller)})
+            compare_speed(files[3 * smaller], 3 * smaller)
 
 
 if __name__ == "__main__":
