@@ -75,7 +75,7 @@ def _default_of(argument: griffe.Parameter, module: griffe.Module) -> str:
     source = str(argument.default)
     if source in module.attributes:
         source = str(module[source].value)
-    return _as_yaml(eval(source, {}))
+    return _as_yaml(eval(source, {"_Default": str}))
 
 
 def _choices(annotation: Any) -> str:
