@@ -84,20 +84,17 @@ def plan(data: Path, cache: str) -> None:
 
 
 def map_with_datasets(data: Path) -> None:
-    """It keeps only the token ids, as we do. A batch has about a megabyte."""
+    """It keeps only the token ids, as we do. JSON is read as lines, since the library's reader fails on these."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(data.parent / "model")
-    cache = str(data.parent / "datasets")
-    if data.suffix == ".jsonl":  # With the default chunks, its reader fails on documents of this size.
-        table = datasets.Dataset.from_json(str(data), cache_dir=cache, chunksize=128 * MB)
-    else:
-        table = datasets.Dataset.from_text(str(data), cache_dir=cache)
-    table.map(
-        lambda rows: tokenizer(rows["text"], return_attention_mask=False, verbose=False),
-        batched=True,
-        batch_size=1 if data.suffix == ".jsonl" else 1000,
-        num_proc=PROCESSORS,
-        remove_columns="text",
-    )
+    is_json = data.suffix == ".jsonl"
+
+    def tokens_of(lines: list[str]) -> dict[str, list[list[int]]]:
+        texts = [json.loads(line)["text"] for line in lines] if is_json else lines
+        return {"input_ids": tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]}
+
+    table = datasets.Dataset.from_text(str(data), cache_dir=str(data.parent / "datasets"))
+    batches = {"batched": True, "batch_size": 1 if is_json else 1000}
+    table.map(tokens_of, input_columns="text", remove_columns="text", num_proc=PROCESSORS, **batches)
 
 
 def megabytes_in_use() -> float:
