@@ -1,6 +1,6 @@
 """Read only the weights of a run's checkpoint, whole, in one process."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +15,14 @@ from composer_ft.storage.verified_read import Keep
 from composer_ft.utils.logging import first_few, log_info, warn
 
 
-def read_weights(folder: str, number: int | None, averaged: bool) -> dict[str, torch.Tensor]:
+class Weights(NamedTuple):
+    """A checkpoint's weights, with the states of its callbacks, which may say how they are to be used."""
+
+    tensors: dict[str, torch.Tensor]
+    callbacks: dict[str, Any]
+
+
+def read_weights(folder: str, number: int | None, averaged: bool) -> Weights:
     """Return the weights of checkpoint ``number``, or of the newest good one. ``averaged`` takes EMA's or SWA's."""
     store = Store(backend_for(folder))
     manifest = store.open_newest() if number is None else _open_numbered(store, number)
@@ -29,12 +36,12 @@ def read_weights(folder: str, number: int | None, averaged: bool) -> dict[str, t
     refuse_if_diverged(state, weights, manifest)
     log_info(f"Reading checkpoint {_title(manifest)} of {folder}.")
     if not averaged:
-        return dict(weights)
+        return Weights(dict(weights), state.get("callbacks", {}))
     # The last is the stage's own, if the run has one too.
     average = next(filter(None, (_average_in(state) for _, state in reversed(algorithms))), None)
     if average is None:
         raise CheckpointError(f"Checkpoint {_title(manifest)} has no averaged weights: no EMA or SWA had begun in it.")
-    return _with_average(weights, average)
+    return Weights(_with_average(weights, average), state.get("callbacks", {}))
 
 
 def check_whole(store: Store, manifest: Manifest, trusted: bool) -> None:

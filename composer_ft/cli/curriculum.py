@@ -172,7 +172,7 @@ def export(
 
     weights = read_weights(run if is_folder else curriculum.run_folder, checkpoint, averaged)
     if is_one_file:
-        write_safetensors(weights, destination, dtype)
+        write_safetensors(weights.tensors, destination, dtype)
     else:
         write_huggingface(source, curriculum, weights, destination, dtype)
 

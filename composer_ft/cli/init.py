@@ -57,8 +57,8 @@ def _texts(template: str, file: Path, name: str) -> dict[Path, str]:
 def _write_new(texts: dict[Path, str]) -> None:
     """Write all of the files or, if one exists, none."""
     try:
-        for path in filter(Path.exists, texts):
-            raise click.ClickException(escape_controls(f"{path} exists, and stays as it is. Give another name."))
+        if (taken := next(filter(Path.exists, texts), None)) is not None:
+            raise click.ClickException(escape_controls(f"{taken} exists, and stays as it is. Give another name."))
         for path, text in texts.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("x", encoding="utf-8") as new:

@@ -112,9 +112,16 @@ class Data:
         evaluated = map(self.dataset, self._curriculum.all_eval_datasets())
         return any(getattr(dataset, "is_packed", False) for dataset in (*self._datasets_of(stage).values(), *evaluated))
 
+    def chat_template_of(self, stage: Stage) -> Any:
+        """The Jinja that the stage's conversations are written in, if it has any."""
+        datasets = (self.dataset(name, stage.max_seq_len) for name in stage.data if self._has_conversations([name]))
+        return next(filter(None, (dataset.chat_template for dataset in datasets)), None)
+
     def weighs_targets(self, stage: Stage) -> bool:
         """Whether each of a step's target tokens counts equally. Otherwise each sample does, as Composer has it."""
-        return self._context.loss_is_per_token and stage.loss is None and not self._is_legacy(stage.data)
+        if self._has_conversations(stage.data):  # Edition 1 had none, so there is no older behaviour to keep.
+            return not stage.is_dpo
+        return self._context.loss_is_per_token and not self._context.is_legacy
 
     def train_loader(self, stage: Stage, shape: Shape) -> DataLoader[Any]:
         datasets = self._datasets_of(stage)
@@ -137,7 +144,7 @@ class Data:
             loader.dataset.cut_text_to(stage.max_seq_len or self._context.max_seq_len)
         if self.weighs_targets(stage):
             return DataSpec(loader, get_num_tokens_in_batch=_tokens_and_targets)
-        return DataSpec(loader, get_num_tokens_in_batch=_tokens) if stage.loss else loader
+        return DataSpec(loader, get_num_tokens_in_batch=_tokens) if stage.is_dpo else loader
 
     def eval_loader(self, name: str) -> DataLoader[Any]:
         curriculum = self._curriculum
@@ -177,7 +184,7 @@ class Data:
         """Count the tokens of a sample as Composer will."""
         length = stage.max_seq_len
         if self._collate(stage.data, length) is not None:
-            return (length or self._context.max_seq_len or 0) * (2 if stage.loss else 1)
+            return (length or self._context.max_seq_len or 0) * (2 if stage.is_dpo else 1)
         dataset = self.dataset(name, length)
         title = self.title(name, length)
         if not hasattr(dataset, "max_seq_len") and may_read and title not in self._sample_tokens:
@@ -188,10 +195,6 @@ class Data:
 
     def _has_conversations(self, names: Iterable[str]) -> bool:
         return any(self._curriculum.kind_of(name) in ("chat", "preferences") for name in names)
-
-    def _is_legacy(self, names: Iterable[str]) -> bool:
-        """Edition 1 had no conversations, so batches with any have no older behaviour to keep."""
-        return self._context.is_legacy and not self._has_conversations(names)
 
     def _collate(self, names: Iterable[str], length: int | None) -> Any:
         context = self._context

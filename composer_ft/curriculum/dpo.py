@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from composer_ft.checkpoint.sharded import local_part
 from composer_ft.checkpoint.state.parameters import named_parameters
 from composer_ft.composer_adapter import parallel
-from composer_ft.curriculum.components.preference_loss import LOG_PROBABILITIES, REFERENCE
+from composer_ft.curriculum.components.preference_loss import LOG_PROBABILITIES, REFERENCE, is_pairs
 from composer_ft.torch_utils.evaluating import without_side_effects
 
 
@@ -27,7 +28,7 @@ class DPO(Algorithm):
     def __init__(self, model: Any, beta: float) -> None:
         self.beta = beta
         self._model = model
-        self._dropouts = [(layer, layer.p) for layer in model.modules() if isinstance(layer, torch.nn.Dropout)]
+        self._dropouts = list(_dropout_rates(model))
         self._weights: dict[str, torch.Tensor] = {}
         self._twin: torch.nn.Module | None = None
 
@@ -46,12 +47,11 @@ class DPO(Algorithm):
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         if event in (Event.BEFORE_TRAIN_BATCH, Event.FIT_END):
-            for layer, rate in self._dropouts:
-                layer.p = rate if event is Event.FIT_END else 0.0
+            for layer, name, rate in self._dropouts:
+                setattr(layer, name, rate if event is Event.FIT_END else 0.0)
         if event is Event.BEFORE_TRAIN_BATCH and not self._weights:
             self._weights = {name: weight.detach().clone() for name, weight in self._trained(state).items()}
-        is_pairs = isinstance(state.batch, Mapping) and state.batch["input_ids"].ndim == 3
-        if event in (Event.BEFORE_FORWARD, Event.EVAL_BEFORE_FORWARD) and is_pairs:
+        if event in (Event.BEFORE_FORWARD, Event.EVAL_BEFORE_FORWARD) and is_pairs(state.batch):
             precision = get_precision_context(state.precision, state.precision_config)
             with self._reference(state) as net, without_side_effects(net), precision:
                 reference = self._model.score(net, state.batch)[LOG_PROBABILITIES]
@@ -88,7 +88,7 @@ class DPO(Algorithm):
 
     @torch.no_grad()
     def _swap_shards(self, state: State) -> None:
-        """FSDP's modules cannot be copied, so the reference takes the place of the weights for a moment."""
+        """FSDP's modules cannot be copied, so the reference takes the weights' place. No save falls within a step."""
         for name, weight in self._trained(state).items():
             assert isinstance(weight, DTensor) == isinstance(self._weights[name], DTensor)
             own = local_part(weight)
@@ -96,3 +96,14 @@ class DPO(Algorithm):
             held = own.clone()
             own.copy_(other)
             other.copy_(held)
+
+
+def _dropout_rates(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, float]]:
+    """Many of transformers' layers keep a rate in an attribute, and have no ``Dropout`` for it."""
+    for layer in model.modules():
+        for name, value in vars(layer).items():
+            is_a_rate = (
+                name == "p" if isinstance(layer, torch.nn.Dropout) else re.search("dropout|layerdrop|jitter", name)
+            )
+            if is_a_rate and isinstance(value, float) and value > 0:
+                yield layer, name, value

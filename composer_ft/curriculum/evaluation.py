@@ -40,7 +40,7 @@ def metrics_of(curriculum: Curriculum, model: ComposerModel, dataset: str, stage
     metrics = model.get_metrics(is_train=False)
     if curriculum.kind_of(dataset) != "preferences":
         return {name: metric for name, metric in metrics.items() if not isinstance(metric, PairMetric)}
-    has_a_reference = stage is not None and stage.loss is not None
+    has_a_reference = stage is not None and stage.is_dpo
     return {
         name: metric
         for name, metric in metrics.items()

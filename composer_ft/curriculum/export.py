@@ -11,12 +11,13 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from composer_ft.checkpoint.weights import read_weights
+from composer_ft.checkpoint.weights import Weights, read_weights
 from composer_ft.curriculum import editions, edits
 from composer_ft.curriculum.config.schema import Curriculum, Export
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.dry_run import require_huggingface
 from composer_ft.curriculum.plan import build_model
+from composer_ft.curriculum.trained_template import saved_template
 from composer_ft.errors import CheckpointError
 from composer_ft.ledger.config_diff import compare, side_by_side
 from composer_ft.storage.backend import PARTIAL
@@ -34,7 +35,7 @@ def export_finished_run(source: Source, curriculum: Curriculum, asked: Export) -
     try:
         weights = read_weights(curriculum.run_folder, None, asked.averaged)
         if asked.safetensors is not None:
-            write_safetensors(weights, asked.safetensors, asked.dtype)
+            write_safetensors(weights.tensors, asked.safetensors, asked.dtype)
         if asked.huggingface is not None:
             write_huggingface(source, curriculum, weights, asked.huggingface, asked.dtype)
     except TransientError:
@@ -62,16 +63,16 @@ def write_safetensors(weights: dict[str, torch.Tensor], path: str, dtype: str | 
 
 
 def write_huggingface(
-    source: Source, curriculum: Curriculum, weights: dict[str, torch.Tensor], folder: str, dtype: str | None = None
+    source: Source, curriculum: Curriculum, saved: Weights, folder: str, dtype: str | None = None
 ) -> None:
     """Build the curriculum's model, load the weights into it, and write a folder that transformers loads."""
+    weights = saved.tensors
     ledger = edits.saved_ledger(curriculum)
     last = ledger.records[-1]
     trained_with = last.accepted_setup or last.setup
     if changes := compare(trained_with, edits.describe_model(curriculum)):
         raise source.error(("model",), f"is not what the run was trained with.\n{side_by_side(changes)}")
-    model: Any
-    model, context = build_model(source, curriculum, editions.edition_of(ledger))
+    model: Any = build_model(source, curriculum, editions.edition_of(ledger))[0]
     require_huggingface(source, model, ("model",))
     own = model.state_dict()
     matching = {name for name in own.keys() & weights.keys() if own[name].shape == weights[name].shape}
@@ -83,7 +84,10 @@ def write_huggingface(
     from composer_ft.curriculum import hf_export
 
     net = hf_export.plain_network(model)
-    hf_export.prepare_to_answer(source, curriculum, curriculum.stages[: len(ledger.records)], context, net)
+    if net.can_generate():
+        hf_export.load_generation_settings(net, curriculum.model.arguments.get("from_scratch", False))
+    if (template := saved_template(saved.callbacks)) is not None:
+        hf_export.use_chat_template(net, model.tokenizer, template)
     if dtype is not None:
         _check_range(net.to(getattr(torch, dtype)).state_dict(), dtype)
     with _whole_files_in(folder, "export") as scratch:

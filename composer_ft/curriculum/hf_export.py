@@ -1,17 +1,13 @@
 """Turn a trained Hugging Face model into one that transformers loads and uses as it was trained."""
 
 import contextlib
-import copy
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import transformers
 
-from composer_ft.curriculum.components import BadArgument, Context
-from composer_ft.curriculum.components.chat import template_of
-from composer_ft.curriculum.config.schema import Curriculum, Stage
-from composer_ft.curriculum.config.source import Source
+from composer_ft.curriculum.components.chat_template import ChatTemplate
+from composer_ft.utils.patching import ignoring
 
 
 def plain_network(model: Any) -> Any:
@@ -28,7 +24,8 @@ def _merged(adapted: Any) -> Any:
     adapted.float()  # In 16 bits, much of what the adapters add would be rounded away.
     configs = [config for config in (adapted.config, adapted.config.get_text_config()) if _is_tied(config)]
     _untie(adapted)
-    net = adapted.merge_and_unload()
+    with ignoring(".*(no longer tied|tie_word_embeddings)"):
+        net = adapted.merge_and_unload()
     embedding = net.get_input_embeddings()
     head = net.get_output_embeddings()
     if head is not None and configs:
@@ -53,29 +50,23 @@ def _untie(net: Any) -> None:
                 setattr(module, name, torch.nn.Parameter(weight.detach().clone()))
 
 
-def prepare_to_answer(
-    source: Source, curriculum: Curriculum, stages: Sequence[Stage], context: Context, net: Any
-) -> None:
-    """Give the tokenizer the chat template that ``stages`` trained with last, and make an answer end where it does."""
-    if not net.can_generate():
-        return
-    with contextlib.suppress(OSError):  # New weights come without the settings that lie beside their configuration.
-        if curriculum.model.arguments.get("from_scratch"):
+def load_generation_settings(net: Any, from_scratch: bool) -> None:
+    """New weights come without the settings that lie beside their configuration."""
+    if from_scratch:
+        with contextlib.suppress(OSError):
             net.generation_config = transformers.GenerationConfig.from_pretrained(net.config.name_or_path)
-    settings = net.generation_config
-    settings.use_cache = True
-    names = [name for stage in stages for name in stage.data if curriculum.kind_of(name) in ("chat", "preferences")]
-    if not names:
-        return
-    try:
-        template = template_of(context, curriculum.datasets[names[-1]].arguments.get("template"))
-    except BadArgument as error:
-        raise source.error(("datasets", names[-1], "template"), str(error)) from None
-    ends = [context.tokenizer.eos_token_id]
-    if template is not None:
-        context.tokenizer.chat_template = copy.copy(template.jinja)
-        ends.append(template.end_token())
-    own = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
-    ends = [token for token in dict.fromkeys([*own, *ends]) if token is not None]
-    if ends != own:
-        settings.eos_token_id = ends
+    net.generation_config.use_cache = True
+
+
+def use_chat_template(net: Any, tokenizer: Any, jinja: Any) -> None:
+    """Give the tokenizer a template, and make an answer stop at its end token, without showing that."""
+    tokenizer.chat_template = jinja
+    end = ChatTemplate(tokenizer, jinja).end_token()
+    if end is not None and not (token := tokenizer.added_tokens_decoder[end]).special:
+        rules = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")}
+        tokenizer.add_tokens([transformers.AddedToken(token.content, special=True, **rules)], special_tokens=True)
+    if net.can_generate():
+        settings = net.generation_config
+        own = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
+        ends = [number for number in dict.fromkeys([*own, tokenizer.eos_token_id, end]) if number is not None]
+        settings.eos_token_id = settings.eos_token_id if ends == own else ends

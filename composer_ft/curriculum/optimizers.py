@@ -19,18 +19,23 @@ _KEY = "param_groups"
 _EXAMPLE = '[{match: ["*.bias", "*norm*"], weight_decay: 0}]'
 
 
-def build_optimizer(source: Source, keys: Keys, component: Component, model: torch.nn.Module) -> Optimizer:
-    """The parameters that no group matches are the first group. Each of the others is in the first that matches it."""
+def build_optimizer(
+    source: Source, keys: Keys, component: Component, model: torch.nn.Module, notes: list[str] | None = None
+) -> Optimizer:
+    """The parameters that no group matches are the first group. Each of the others is in the first that matches it.
+
+    ``notes`` gets a line for each pattern that matches nothing.
+    """
     optimizer: Optimizer
     if not has_groups(source, component):
         optimizer = build(source, keys, "optimizer", component, model.parameters())
         return optimizer
     arguments = component.arguments
-    groups = _groups(source, (*keys, _KEY), arguments.pop(_KEY) or [], model)
+    groups = _groups(source, (*keys, _KEY), arguments.pop(_KEY) or [], model, [] if notes is None else notes)
     settings = [set(group) - {"params"} for group in groups]
     optimizer = build(source, keys, "optimizer", Component.of(component.name, **arguments), groups)
-    for key in sorted(set().union(*settings) - optimizer.defaults.keys()):
-        raise source.error((*keys, _KEY), unknown(f"setting of {component.name}", key, optimizer.defaults))
+    if wrong := set().union(*settings) - optimizer.defaults.keys():
+        raise source.error((*keys, _KEY), unknown(f"setting of {component.name}", min(wrong), optimizer.defaults))
     return optimizer
 
 
@@ -49,14 +54,14 @@ class BaseRates:
     def apply(self, optimizer: Optimizer, stage_lr: float | None) -> None:
         for group, own in zip(optimizer.param_groups, self._own, strict=False):
             lr = own if stage_lr is None else stage_lr
-            if stage_lr is not None and self._keeps_ratios and self._own[0]:
-                lr = stage_lr * (own / self._own[0])
+            if stage_lr is not None and self._keeps_ratios and own != self._own[0]:
+                lr = stage_lr * (own / self._own[0]) if self._own[0] else own
             if lr is not None or "lr" in group:
                 # Copies, as a tensor is filled in place.
                 group.update(lr=copy.deepcopy(lr), initial_lr=copy.deepcopy(lr))
 
 
-def _groups(source: Source, keys: Keys, given: Any, model: torch.nn.Module) -> list[dict[str, Any]]:
+def _groups(source: Source, keys: Keys, given: Any, model: torch.nn.Module, notes: list[str]) -> list[dict[str, Any]]:
     if not isinstance(given, list) or not all(isinstance(group, dict) and group.get("match") for group in given):
         raise source.error(keys, f"takes a list of groups, each with the names to match, such as {_EXAMPLE}")
     names: dict[torch.nn.Parameter, list[str]] = {}
@@ -66,10 +71,12 @@ def _groups(source: Source, keys: Keys, given: Any, model: torch.nn.Module) -> l
     groups = []
     for number, group in enumerate(given):
         patterns = [str(pattern) for pattern in one_or_many(group["match"])]
-        matched = [p for p, own in names.items() if any(fnmatchcase(n, pattern) for n in own for pattern in patterns)]
+        matched = [p for p, own in names.items() if any(_matches(own, pattern) for pattern in patterns)]
         if not matched:
             earlier = " that an earlier group has not taken" if number else ""
             raise source.error((*keys, number, "match"), f"matches no parameter{earlier}. Names are like {examples}")
+        idle = [pattern for pattern in patterns if not any(_matches(own, pattern) for own in names.values())]
+        notes += (f"{source.place((*keys, number))}: {pattern!r} matches no parameter." for pattern in idle)
         settings = as_numbers({key: value for key, value in group.items() if key != "match"})
         for key, value in settings.items():
             if key in ("lr", "weight_decay") and not (isinstance(value, int | float) and value >= 0):
@@ -78,3 +85,8 @@ def _groups(source: Source, keys: Keys, given: Any, model: torch.nn.Module) -> l
         for parameter in matched:
             del names[parameter]
     return [{"params": list(names)}, *groups] if names else groups
+
+
+def _matches(names: list[str], pattern: str) -> bool:
+    """Case does not count, as one model's ``norm`` is another's ``LayerNorm``."""
+    return any(fnmatchcase(name.lower(), pattern.lower()) for name in names)

@@ -115,7 +115,10 @@ class Plan:
         self.eval_loaders = {name: self.data.eval_loader(name) for name in curriculum.all_eval_datasets()}
         if self.eval_loaders and not self.model.get_metrics(is_train=False):
             raise source.error(("eval_datasets",), "the model has no evaluation metrics")
-        self.optimizer = build_optimizer(source, ("optimizer",), curriculum.optimizer, self.model)
+        self._optimizer_notes: list[str] = []
+        self.optimizer = build_optimizer(
+            source, ("optimizer",), curriculum.optimizer, self.model, self._optimizer_notes
+        )
         self.base_lrs = self._base_lrs()
 
     @property
@@ -124,8 +127,9 @@ class Plan:
         return None if self.total is None else Span(self.total.count(self._unit), self._unit)
 
     def notes(self) -> Iterator[str]:
-        """Say what the model and the datasets that were built drop, cut or alter."""
+        """Say what the components that were built drop, cut, alter or leave unused."""
         yield from (f"The model: {note}" for note in self.context.notes)
+        yield from dict.fromkeys(self._optimizer_notes)
         for title, notes in self.data.notes.items():
             yield from (f"Dataset {title}: {note}" for note in notes)
 
@@ -169,7 +173,7 @@ class Plan:
         """Build the stage's new optimizer, if it has one."""
         keys = ("stages", index, "optimizer")
         component = self.curriculum.stages[index].optimizer
-        return component and build_optimizer(self.source, keys, component, model)
+        return component and build_optimizer(self.source, keys, component, model, self._optimizer_notes)
 
     def _plan_stage(self, index: int, records: Sequence[FitRecord]) -> PlannedStage:
         stage = self.curriculum.stages[index]

@@ -27,6 +27,7 @@ from composer_ft.curriculum.lengths import Amount
 from composer_ft.curriculum.optimizers import BaseRates, has_groups
 from composer_ft.curriculum.plan import Plan, PlannedStage
 from composer_ft.curriculum.progress import StageProgress
+from composer_ft.curriculum.trained_template import TrainedTemplate
 from composer_ft.errors import Preempted, SetupChangedError
 from composer_ft.ledger.config_diff import BITWISE, Config
 from composer_ft.ledger.records import FitRecord
@@ -92,13 +93,15 @@ class _CurriculumTrainer(Trainer):
         self._progress = StageProgress(plan, tracker)
         self._stage_config: Config = {}
         stopper = StageStopper(plan.stop_rules, tracker)
+        self._template: Any = None
+        template = TrainedTemplate(lambda: self._template)
         try:
             preemption = Preemption(**plan.curriculum.model_dump(include=_PREEMPTION_KEYS))
             super().__init__(
                 model=plan.model,
                 optimizers=plan.optimizer,
                 algorithms=plan.algorithms,
-                callbacks=[tracker, stopper, self._progress, preemption, *plan.callbacks, *callbacks],
+                callbacks=[tracker, stopper, template, self._progress, preemption, *plan.callbacks, *callbacks],
                 loggers=plan.loggers,
                 precision=plan.precision,
                 parallelism_config=plan.parallelism,
@@ -171,6 +174,7 @@ class _CurriculumTrainer(Trainer):
             self._runner.fit_state.data.name_next_fit("+".join(titles))
         if not planned.is_passed:
             self._prepare_model(stage)
+            self._template = plan.data.chat_template_of(stage)
         options = {"schedulers": self._scheduler(index, planned), **self._data_options(planned)}
         self.fit(name=stage.name, duration=str(planned.duration), optimizers=optimizer, **options)
 

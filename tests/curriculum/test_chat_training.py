@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from composer.core import Callback
+from composer.models import ComposerModel
 
 from composer_ft import SetupChangedError
 from composer_ft.curriculum.components import target_logits
@@ -266,3 +267,44 @@ def test_dpo_can_stop_early_on_its_own_metric(tmp_path, llama):
     watcher = watched(curriculum(tmp_path, llama, *stages, sets=sets, **best))
     assert len(watcher.losses) < 20
     assert watcher.scores[-1][2]["RewardAccuracy"] == 1
+
+
+def test_dpo_turns_off_dropout_that_has_no_layer(tmp_path):
+    folder = save_model(tmp_path / "dropping", attention_dropout=0.5, initializer_range=0.5)
+    watcher = watched(curriculum(tmp_path, folder, stage("pairs", "1ba", loss=DPO)))
+    assert watcher.losses == [pytest.approx(math.log(2), abs=1e-6)]
+    assert watcher.state.model.model.model.layers[0].self_attn.attention_dropout == 0.5
+
+
+def test_pairs_that_differ_only_past_the_cut_and_calls_that_the_template_drops_are_named(tmp_path, llama):
+    jsonl(
+        tmp_path / "late.jsonl", [*PAIRS, {"prompt": talk("?"), "chosen": "a" * 99 + "b", "rejected": "a" * 99 + "c"}]
+    )
+    call = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {}}]}
+    jsonl(tmp_path / "calls.jsonl", [{"messages": [*talk("1+1?"), call]}])
+    sets = {
+        "late": {"name": "preferences", "data_files": "late.jsonl"},
+        "calls": {"name": "chat", "data_files": "calls.jsonl"},
+    }
+    file = curriculum(tmp_path, llama, stage("late", "1ba", loss=DPO), sets=sets)
+    assert "1 of 9 rows are left out, as nothing to train on is within" in command("plan", file).output
+    assert "calls.jsonl:1: it has tool calls" in command("plan", file, "eval_datasets=[calls]").output
+
+
+class OwnModel(ComposerModel):
+    def __init__(self, folder):
+        super().__init__()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+    def forward(self, batch):
+        return self.model(batch["input_ids"], labels=batch["labels"])
+
+    def loss(self, outputs, batch):
+        return outputs.loss
+
+
+def test_a_model_of_the_users_gets_conversations_weighed_by_their_targets(tmp_path, llama):
+    keys = {"tokenizer": str(llama), "max_seq_len": 96, "optimizer": SGD, "device_train_microbatch_size": 1}
+    file = curriculum(tmp_path, llama, stage("talks", "1ba"), **keys)
+    watcher = watched(file, f"model={{name: {__name__}.OwnModel, folder: {llama}}}")
+    torch.testing.assert_close(watcher.weights, one_step_by_transformers(llama, watcher.batches[0])[1])

@@ -5,6 +5,7 @@ import os
 import time
 
 import numpy as np
+import psutil
 import pytest
 import streaming
 import tokenizers
@@ -78,14 +79,14 @@ class Item(str):
     place = "nowhere"
 
 
-def test_tokenising_goes_on_after_a_kill_and_uses_several_processes(tmp_path, monkeypatch):
+def test_tokenising_goes_on_after_a_kill_in_several_processes_that_end_with_it(tmp_path, monkeypatch):
     monkeypatch.setattr(token_cache, "_SECONDS_BETWEEN_COMMITS", 0)
     files = [token_cache.Part(1, lambda n=n: (Item(10 * n + row) for row in range(10))) for n in range(4)]
 
     def entry(cache, last=None):
         def encode(items, counts):
             if int(items[0]) > (last or 99):
-                time.sleep(60)
+                time.sleep(600)
             (tmp_path / f"{cache}-{last}-{items[0]}-{os.getpid()}").touch()
             counts.rows += 1
             counts.add("seen", items[0])
@@ -101,8 +102,14 @@ def test_tokenising_goes_on_after_a_kill_and_uses_several_processes(tmp_path, mo
             for done in [json.loads(path.read_text())]
         ]
 
-    with Job(lambda rank: entry("killed", last=24), 1, [tmp_path / "output"], None):
+    def is_gone(process):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+    with Job(lambda rank: entry("killed", last=24), 1, [tmp_path / "output"], None) as job:
         wait_until(lambda: positions() == [(2, 5)], "25 items")
+        children = psutil.Process(job.group).children()
+        job.processes[0].kill()
+        wait_until(lambda: all(map(is_gone, children)), "the workers' end")
     workers = {path.name.split("-")[-1] for path in tmp_path.glob("killed-24-*")}
     assert len(workers) > 1 or len(os.sched_getaffinity(0)) == 1
     resumed, notes = entry("killed")

@@ -12,14 +12,16 @@ from tests.curriculum.files import command, stage, train
 
 pytestmark = pytest.mark.older_transformers
 LORA = {"r": 2, "target_modules": ["q_proj"]}
+ADDED = {"add_tokens": ["+1?", "it is"]}
 MODELS = {
     "whole": {},
-    "added tokens": {"add_tokens": ["+1?", "it is"]},
-    "LoRA, added tokens": {"lora": LORA, "add_tokens": ["+1?", "it is"]},
+    "added tokens": ADDED,
+    "LoRA, added tokens": {"lora": LORA, **ADDED},
     "LoRA, both ends saved": {"lora": LORA | {"modules_to_save": ["embed_tokens", "lm_head"]}, "add_tokens": "+1?"},
-    "LoRA, one end saved": {"lora": LORA | {"modules_to_save": ["embed_tokens"]}},
+    "LoRA, added tokens, one end saved": {"lora": LORA | {"modules_to_save": ["embed_tokens"]}, **ADDED},
+    "LoRA, added tokens, the head saved": {"lora": LORA | {"modules_to_save": ["lm_head"]}, **ADDED},
     "LoRA on both ends": {"lora": {"r": 2, "target_modules": ["embed_tokens", "lm_head"]}},
-    "LoRA on the head": {"lora": {"r": 2, "target_modules": ["lm_head"]}},
+    "LoRA on the head, added tokens": {"lora": {"r": 2, "target_modules": ["lm_head"]}, **ADDED},
     "DoRA": {"lora": LORA | {"use_dora": True}},
 }
 
@@ -88,16 +90,41 @@ def test_weights_have_32_bits_unless_the_file_says_otherwise(tmp_path, model, ex
 def test_a_model_without_a_template_answers_and_stops_as_it_was_taught(tmp_path):
     folder = save_model(tmp_path / "base", template=None, hidden_size=32)
     transformers.GenerationConfig(eos_token_id=257, repetition_penalty=1.01).save_pretrained(folder)
-    (tmp_path / "chat.jinja").write_text(CHATML, encoding="utf-8-sig")
+    template = CHATML.replace("<|im_end|>", "<end>")
+    (tmp_path / "chat.jinja").write_text(template, encoding="utf-8-sig")
     jsonl(tmp_path / "hello.jsonl", [{"messages": talk("Hi", "Bye")}] * 4)
     sets = {
         "hello": {"name": "chat", "data_files": "hello.jsonl"},
         "talks": {"name": "chat", "data_files": "talks.jsonl", "template": "chat.jinja"},
     }
     keys = {"model": {"from_scratch": True}, "sets": sets, "export": {"huggingface": str(tmp_path / "out")}}
-    train(curriculum(tmp_path, folder, stage("hello", "40ba"), **keys))
+    file = curriculum(tmp_path, folder, stage("hello", "40ba"), **keys)
+    assert "List its markers in the model's add_tokens" in command("plan", file).output
+    train(file, overrides=["model.add_tokens=[<end>]"])
     generate = transformers.pipeline("text-generation", str(tmp_path / "out"))
     assert generate(talk("Hi"), do_sample=False)[0]["generated_text"] == talk("Hi", "Bye")
     settings = transformers.GenerationConfig.from_pretrained(tmp_path / "out")
-    assert (settings.eos_token_id, settings.repetition_penalty) == ([257, 259], 1.01)
-    assert generate.tokenizer.chat_template == CHATML
+    assert (settings.eos_token_id, settings.repetition_penalty) == ([257, 260], 1.01)
+    assert generate.tokenizer.chat_template == template
+
+
+def test_the_template_is_the_one_that_was_trained_with_whatever_comes_after(tmp_path, llama):
+    (template := tmp_path / "own.jinja").write_text(own := "Own. " + CHATML)
+    jsonl(tmp_path / "plain.jsonl", [{"prompt": "1+1=", "chosen": "2", "rejected": "3"}])
+    sets = {
+        "talks": {"name": "chat", "data_files": "talks.jsonl", "template": template.name},
+        "plain": {"name": "preferences", "data_files": "plain.jsonl"},
+    }
+    stages = stage("prose", "1ba"), stage("talks", "1ba"), stage("plain", "1ba", loss="dpo")
+    train(curriculum(tmp_path, llama, *stages[:2], sets=sets))
+    template.unlink()
+    train(file := curriculum(tmp_path, llama, *stages, sets=sets))
+    for number, expected in ((1, CHATML), (3, own)):
+        assert command("export", file, tmp_path / str(number), "--checkpoint", number).exit_code == 0
+        assert transformers.AutoTokenizer.from_pretrained(tmp_path / str(number)).chat_template == expected
+
+
+def test_lora_trains_a_listed_token_that_the_tokenizer_has(tmp_path, llama):
+    _, exported = trained_and_exported(tmp_path, llama, {"lora": LORA, "add_tokens": ["<|im_end|>"]})
+    before = transformers.AutoModelForCausalLM.from_pretrained(llama).lm_head.weight
+    assert (exported.lm_head.weight != before).any(dim=1).nonzero().tolist() == [[259]]

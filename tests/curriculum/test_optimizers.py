@@ -51,3 +51,10 @@ def test_a_wrong_group_is_named_with_its_line(tmp_path, llama, groups, at, cause
     output = command("plan", file).output
     assert f"a.yaml:{line_of(file, at)}: " in output
     assert cause in output
+
+
+def test_case_does_not_count_and_a_pattern_that_matches_nothing_is_named(tmp_path, llama):
+    optimizer = {"name": "sgd", "lr": 0, "param_groups": [{"match": ["*.bias", "*Norm*"], "lr": 0.5}]}
+    file = curriculum(tmp_path, llama, stage("talks", "1ba", lr=0.1), optimizer=optimizer)
+    assert "optimizer.param_groups.0: '*.bias' matches no parameter." in command("plan", file).output
+    assert watched(file).rates == [[0.1, 0.5]]

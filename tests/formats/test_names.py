@@ -49,9 +49,11 @@ FIELDS = {
 }
 CLASSES = {
     "hooks": "FitTracker Preemption Logs StageStopper StageProgress Freeze ResetOptimizer SkipBatches SpikeGuard",
+    "a curriculum's hooks": "DPO TrainedTemplate",
     "loaders": "ResumableLoader Mixture",
     "schedulers": "WarmupStableDecayScheduler",
     "a curriculum's components": "Model PackedText Images _Rows _Stream _Source _Sample _Packer ForLanguage ForClasses",
+    "its later datasets": "Sequences Pairs _Classified _ShardsByIndex",
 }
 
 

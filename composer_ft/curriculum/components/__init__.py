@@ -57,13 +57,18 @@ class Context:
     classes: list[str] = field(default_factory=list)
     """The classes of the first dataset that numbers its own. All copies of a context share the list."""
 
+    @property
+    def has_a_built_in_collate(self) -> bool:
+        """Whether the model is one of our Hugging Face models, which take samples of any length."""
+        return self.collate is not None
+
     def learn_from(self, model: Any) -> None:
         """Add what a built model knows. The file's values come first."""
         self.tokenizer = self.tokenizer or getattr(model, "tokenizer", None)
         self.max_seq_len = self.max_seq_len or getattr(model, "max_seq_len", None)
         self.takes_pairs = isinstance(model, ComposerClassifier)
         if isinstance(model, HuggingFaceModel):
-            has_a_loss_of_its_own = self.collate is None and type(model).loss is not HuggingFaceModel.loss
+            has_a_loss_of_its_own = not self.has_a_built_in_collate and type(model).loss is not HuggingFaceModel.loss
             self.loss_is_per_token = bool(model.shift_labels) and not has_a_loss_of_its_own
             with contextlib.suppress(AttributeError, NotImplementedError):  # The user's network may have none.
                 embedding: Any = model.model.get_input_embeddings()

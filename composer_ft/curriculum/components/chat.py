@@ -1,6 +1,6 @@
 """Conversations to learn answers from, and pairs of a better and a worse answer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +27,7 @@ from composer_ft.data.fingerprint import Digested
 from composer_ft.utils.parsing import common_prefix, unknown
 
 _TRAIN_ON = ("assistant", "last", "all")
-_PAIR_COLUMNS = ("chosen", "rejected", "first_target")
+_PAIR_COLUMNS = ("chosen", "rejected", "first_target", "first_difference")
 
 
 def chat(
@@ -59,13 +59,17 @@ def chat(
     """
     if train_on not in _TRAIN_ON:
         raise BadArgument("train_on", unknown("value", train_on, _TRAIN_ON))
-    if pack and context.collate is None:
+    if pack and not context.has_a_built_in_collate:
         raise BadArgument("pack", "needs the model hf_causal_lm, which keeps packed conversations apart")
     table = tables.open_table(context, tables.locate(context, path, data_files, split, config_name, load_arguments))
     encoder = _Encoder.of(context, template, columns, as_messages, train_on)
     encoder.layout.check(table, ("messages",), ("prompt", "completion"))
     examples = Examples(context, table, ["chat", encoder.identity], encoder.conversation, SEQUENCE_COLUMNS)
-    return Sequences(context, examples, pack)
+    dataset = Sequences(context, examples, pack)
+    dataset.chat_template = _template_in_use(
+        context, encoder, template, map(encoder.layout.conversation, table.first_rows)
+    )
+    return dataset
 
 
 def preferences(
@@ -80,15 +84,33 @@ def preferences(
     load_arguments: dict[str, Any] | None = None,
 ) -> "Pairs":
     """A ``prompt`` with a ``chosen`` and a ``rejected`` answer, as texts or as messages, for ``loss: dpo``."""
-    if context.collate is None:
+    if not context.has_a_built_in_collate:
         raise ValueError("it needs the model hf_causal_lm")
     table = tables.open_table(context, tables.locate(context, path, data_files, split, config_name, load_arguments))
     encoder = _Encoder.of(context, template, columns, as_messages)
     encoder.layout.check(table, ("chosen", "rejected"))
-    return Pairs(context, Examples(context, table, ["pairs", encoder.identity], encoder.comparison, _PAIR_COLUMNS))
+    examples = Examples(context, table, ["pairs", encoder.identity], encoder.comparison, _PAIR_COLUMNS)
+    return Pairs(
+        context,
+        examples,
+        _template_in_use(context, encoder, template, map(encoder.layout.comparison, table.first_rows)),
+    )
 
 
-def template_of(context: Context, template: str | None) -> ChatTemplate | None:
+def _template_in_use(context: Context, encoder: "_Encoder", named: str | None, first_rows: Iterable[Any]) -> Any:
+    """The Jinja that a dataset's rows are written in. Plain texts are in none, unless the dataset names it."""
+    template = encoder.template
+    if template is None or (named is None and all(isinstance(row.prompt, str) for row in first_rows if row)):
+        return None
+    if template.end_token() is None and not template.lacks_an_end:
+        context.notes.append(
+            "The chat template ends an answer with text that is no token of its own, so generation will not stop "
+            "there. List its markers in the model's add_tokens."
+        )
+    return template.jinja
+
+
+def _template_of(context: Context, template: str | None) -> ChatTemplate | None:
     """The template of a dataset. For a tokenizer without one, it is enough that one dataset of the file names it."""
     if template is None and context.tokenizer.chat_template is None and len(context.templates) == 1:
         template = context.templates[0]
@@ -120,7 +142,7 @@ class _Encoder:
             context.notes.append("It has the tokenizer's chat template, while another dataset names its own.")
         layout = Layout({field: str(column) for field, column in (columns or {}).items()}, as_messages)
         return cls(
-            layout, template_of(context, name), DocumentTokenizer.of(replace(context, is_legacy=False)), train_on
+            layout, _template_of(context, name), DocumentTokenizer.of(replace(context, is_legacy=False)), train_on
         )
 
     @property
@@ -153,12 +175,17 @@ class _Encoder:
         if chosen == rejected:
             counts.add("left out, as their two answers are the same", row.place)
             return None
-        return {"chosen": chosen, "rejected": rejected, "first_target": [max(min(chosen_start, rejected_start), 1)]}
+        first = max(min(chosen_start, rejected_start), 1)
+        parting = max(len(common_prefix(chosen, rejected)), first)
+        return {"chosen": chosen, "rejected": rejected, "first_target": [first], "first_difference": [parting]}
 
     def _answers(self, found: Conversation) -> tuple[list[int], list[tuple[int, int]]]:
         """The tokens of messages, and the spans of the assistant's turns that are not the prompt's or of weight 0."""
         messages: list[Message] = [*found.prompt, *found.completion]
-        ids, spans = self._require_template().tokens(messages, found.options)
+        template = self._require_template()
+        if any("tool_calls" in message for message in messages) and "tool_calls" not in str(template.jinja):
+            raise ValueError("it has tool calls, which the chat template leaves out. Give the dataset another template")
+        ids, spans = template.tokens(messages, found.options)
         turns = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
         is_wanted = [place >= len(found.prompt) and messages[place].get("weight", 1) != 0 for place in turns]
         if all(is_wanted):
@@ -191,12 +218,13 @@ class _Encoder:
 class Pairs(Dataset[dict[str, Any]], Digested):
     """Each sample is a prompt twice, with its chosen and with its rejected answer."""
 
-    def __init__(self, context: Context, examples: Examples) -> None:
+    def __init__(self, context: Context, examples: Examples, chat_template: Any) -> None:
+        self.chat_template = chat_template
         self._examples = examples
         self.digest = examples.digest
         self.max_seq_len = context.require_length()
         longer = np.maximum(examples.lengths("chosen"), examples.lengths("rejected"))
-        self._rows = rows_that_fit(context, longer, examples.numbers("first_target"))
+        self._rows = rows_that_fit(context, longer, examples.numbers("first_difference"))
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -69,7 +69,7 @@ def dataset(
         return _classified(source, table.require("label_column", label_column), texts, is_tokenised)
     if context.tokenizer is not None and not is_tokenised:
         return _documents(source, _require_text(table, "text_column", text_column))
-    if is_tokenised and context.collate is not None and not context.is_legacy:
+    if is_tokenised and context.has_a_built_in_collate and not context.is_legacy:
         return _tokenised(source)
     if not context.takes_pairs:
         return _as_loaded(source, _Picked({}))
@@ -110,7 +110,9 @@ class _Input:
 
 
 def _prefers_ids(context: Context, table: Table, text_column: str) -> bool:
-    if context.is_legacy or context.collate is None:  # A model of the user's has no batches of rows of any length.
+    if (
+        context.is_legacy or not context.has_a_built_in_collate
+    ):  # A model of the user's has no batches of rows of any length.
         if table.has(text_column) and context.tokenizer is not None:
             context.notes.append(f"Its input_ids are not used, as the tokens are made from {text_column!r}.")
         return text_column not in table.columns
@@ -118,6 +120,8 @@ def _prefers_ids(context: Context, table: Table, text_column: str) -> bool:
 
 
 def _require_text(table: Table, argument: str, column: str) -> str:
+    if not table.has(column) and (table.has("messages") or table.has("conversations")):
+        raise BadArgument(argument, "the rows are conversations, which need name: chat in place of hf")
     table.require(argument, column)
     try:
         text.text_in(table.first_rows[0], column)

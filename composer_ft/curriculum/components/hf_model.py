@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from composer_ft.checkpoint.state.parameters import saved_name
 from composer_ft.composer_adapter.internals.huggingface import without_checks
 from composer_ft.curriculum.components import Context, target_logits
-from composer_ft.curriculum.components.preference_loss import LOG_PROBABILITIES, PairMetric, dpo_loss
+from composer_ft.curriculum.components.preference_loss import LOG_PROBABILITIES, PairMetric, dpo_loss, is_pairs
 from composer_ft.curriculum.components.sequences import IGNORED
 from composer_ft.curriculum.components.target_logits import Packing
 from composer_ft.torch_utils.equality import bytes_of
@@ -85,7 +85,7 @@ class Model(HuggingFaceModel):
     def score(self, net: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Run ``net``, which is this model's network or a copy, on conversations or on pairs of them."""
         outputs = target_logits.target_logits(net, batch, self._packing)
-        if batch["input_ids"].ndim == 3:
+        if is_pairs(batch):
             return {LOG_PROBABILITIES: target_logits.log_probabilities(outputs), "router_loss": outputs["router_loss"]}
         return outputs
 
@@ -104,12 +104,11 @@ class Model(HuggingFaceModel):
         return super().eval_forward(batch, outputs)
 
     def update_metric(self, batch: Any, outputs: Any, metric: Metric) -> dict[str, Any]:
-        is_pairs = isinstance(outputs, dict) and LOG_PROBABILITIES in outputs
-        if is_pairs != isinstance(metric, PairMetric):
+        if is_pairs(batch) != isinstance(metric, PairMetric):
             return {}
         if not isinstance(outputs, dict):
             return super().update_metric(batch, outputs, metric)
-        if is_pairs:
+        if is_pairs(batch):
             metric.update(outputs, batch)
         elif len(outputs["targets"]):
             metric.update(outputs["logits"], outputs["targets"])

@@ -50,10 +50,12 @@ def causal_lm(
     context.use_collate(collate.ForLanguage(DocumentTokenizer.of(context), context.require_tokenizer()))
     config.get_text_config().use_cache = False
     loading = load_arguments or {}
-    building = Building(from_scratch, loading, dtype, activation_checkpointing, init_device, lora is not None, added)
+    building = Building(
+        from_scratch, loading, dtype, activation_checkpointing, init_device, lora is not None, added.new
+    )
     net = building.network(transformers.AutoModelForCausalLM, config, context)
     metrics = [LanguageCrossEntropy(), LanguagePerplexity(), PreferenceAccuracy(), RewardAccuracy(), DPOLoss()]
-    return Model(net, context, _lora(lora, "CAUSAL_LM", net, added), metrics)
+    return Model(net, context, _lora(lora, "CAUSAL_LM", net, added.listed), metrics)
 
 
 def classifier(
@@ -93,10 +95,12 @@ def classifier(
     context.use_collate(batches, names)
     config.get_text_config().pad_token_id = context.tokenizer.pad_token_id
     loading = {"ignore_mismatched_sizes": True, **(load_arguments or {})}  # The head is new.
-    building = Building(from_scratch, loading, dtype, activation_checkpointing, init_device, lora is not None, added)
+    building = Building(
+        from_scratch, loading, dtype, activation_checkpointing, init_device, lora is not None, added.new
+    )
     net = building.network(transformers.AutoModelForSequenceClassification, config, context)
     metrics = [CrossEntropy(), MulticlassAccuracy(config.num_labels, average="micro")]
-    return Model(net, context, _lora(lora, "SEQ_CLS", net, added), metrics)
+    return Model(net, context, _lora(lora, "SEQ_CLS", net, added.listed), metrics)
 
 
 def tokenizer(context: Context, name: str, **options: Any) -> Any:
@@ -157,5 +161,4 @@ def _lora(arguments: dict[str, Any] | None, task: str, net: Any, added_tokens: l
     for key in arguments:
         if key not in known:
             raise BadArgument("lora", unknown("argument of LoraConfig", key, known))
-    rows = vocabulary.rows_to_train(net, added_tokens, arguments) if added_tokens else None
-    return peft.LoraConfig(**{"task_type": task, "trainable_token_indices": rows or None, **arguments})
+    return peft.LoraConfig(**{"task_type": task, **vocabulary.lora_arguments(net, added_tokens, arguments)})

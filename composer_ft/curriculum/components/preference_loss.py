@@ -13,6 +13,11 @@ REFERENCE = "reference_log_probabilities"
 """The key under which a batch has the same of the reference model, during a stage of DPO. It then has ``beta`` too."""
 
 
+def is_pairs(batch: Mapping[str, Any]) -> bool:
+    """Whether a batch is of preferences, and so has two rows in each sample."""
+    return bool(batch["input_ids"].ndim == 3)
+
+
 def reward_margins(outputs: Mapping[str, Any], batch: Mapping[str, Any]) -> torch.Tensor:
     """By how much more training has raised each chosen answer than the rejected one, times beta."""
     own = outputs[LOG_PROBABILITIES]

@@ -94,6 +94,9 @@ class Sequences(Dataset[dict[str, torch.Tensor]], Digested):
     ``with_positions``, a sample has them only if its row has.
     """
 
+    chat_template: Any = None
+    """The Jinja that its rows were written in."""
+
     def __init__(self, context: Context, examples: Examples, pack: bool = False, with_positions: bool = True) -> None:
         self._examples = examples
         self._with_positions = with_positions

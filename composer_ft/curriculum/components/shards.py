@@ -29,6 +29,6 @@ def dataset(context: Context, local: str | None = None, remote: str | None = Non
         remote = remote if "://" in remote else str(paths.require_folder(context.folder, remote, "remote"))
         local = local and str(context.folder / local)
     options = {"shuffle": True, "shuffle_seed": context.seed, "num_canonical_nodes": 1, "predownload": 1024, **options}
-    if context.collate is not None:
+    if context.has_a_built_in_collate:
         context.notes.append("Shards are read as they train, so only the log counts the samples that are cut.")
     return streaming.StreamingDataset(local=local, remote=remote, batch_size=1, **options)

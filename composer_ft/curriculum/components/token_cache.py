@@ -7,8 +7,10 @@ offsets, so whatever a killed process wrote beyond that point is simply written 
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -166,8 +168,8 @@ def _items_after(first_part: int, done: int, parts: Sequence[Part]) -> Iterator[
         before += part.size
 
 
-class _Encoder(Dataset[Any]):
-    """Takes a chunk as its index, so that a ``DataLoader`` can be the pool: its workers end when their parent dies."""
+class _EncodedChunks(Dataset[Any]):
+    """Takes a chunk as its index, so that a ``DataLoader`` can be the pool, which reads only a few chunks ahead."""
 
     def __init__(self, encode: Encode, dtypes: Mapping[str, str]) -> None:
         self._encode = encode
@@ -198,17 +200,29 @@ def _encoded(chunks: Iterator[list[_Placed]], encode: Encode, dtypes: Mapping[st
     processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     workers = min(processors, _MOST_WORKERS) if len(first) == _FEWEST_CHUNKS_FOR_WORKERS and processors > 1 else 0
     pool = DataLoader(
-        _Encoder(encode, dtypes),
+        _EncodedChunks(encode, dtypes),
         batch_size=None,
         sampler=chain(first, chunks),
         num_workers=workers,
         collate_fn=lambda result: result,
+        worker_init_fn=functools.partial(_end_with, os.getpid()),
         multiprocessing_context="fork" if workers else None,
     )
     for result in pool:
         if isinstance(result, ValueError):
             raise result
         yield result
+
+
+def _end_with(parent: int, worker: int) -> None:
+    """End this worker if its parent is killed. It would wait for ever to hand in a result, and keep the output open."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _bar(total: int, done: int, is_shown: bool) -> Any:

@@ -1,22 +1,30 @@
 """Add tokens to a tokenizer, and give the network a row for each."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from composer_ft.curriculum.components import BadArgument, Context
 
 
-def add_tokens(context: Context, tokens: str | Sequence[str]) -> list[int]:
-    """Add those of ``tokens`` that the tokenizer does not have, and return their ids."""
+class AddedTokens(NamedTuple):
+    """The ids of the file's ``add_tokens``, and of those among them that the tokenizer did not have."""
+
+    listed: list[int]
+    new: list[int]
+
+
+def add_tokens(context: Context, tokens: str | Sequence[str]) -> AddedTokens:
+    """Add those of ``tokens`` that the tokenizer does not have."""
     listed = [tokens] if isinstance(tokens, str) else tokens
     if not isinstance(listed, list | tuple) or not all(isinstance(token, str) and token.strip() for token in listed):
         raise BadArgument("add_tokens", f'takes a list of texts in quotes, such as ["<tool>"], not {tokens!r:.60}')
     before = len(context.tokenizer)
     if listed:
         context.tokenizer.add_tokens(list(listed))
-    return list(range(before, len(context.tokenizer)))
+    ids = sorted(set(context.tokenizer.convert_tokens_to_ids(list(listed))))
+    return AddedTokens(ids, list(range(before, len(context.tokenizer))))
 
 
 def make_room(context: Context, net: Any, added: list[int], is_pretrained: bool) -> None:
@@ -38,14 +46,19 @@ def make_room(context: Context, net: Any, added: list[int], is_pretrained: bool)
             weight[new] = weight[: new[0]].mean(dim=0, dtype=torch.float64).to(weight.dtype)
 
 
-def rows_to_train(net: Any, added: list[int], lora: dict[str, Any]) -> dict[str, list[int]]:
-    """The ``trainable_token_indices`` with which LoRA learns added tokens, unless it trains their layers anyway."""
-    layers = [net.get_input_embeddings(), net.get_output_embeddings()]
-    is_tied = layers[1] is not None and layers[1].weight is layers[0].weight
-    names = [name for name, module in net.named_modules() if module in layers[: 1 if is_tied else 2]]
-    targets = lora.get("target_modules")
-    taken = [*(lora.get("modules_to_save") or ()), *(targets if isinstance(targets, list) else ())]
-    if is_tied:
-        everywhere = [name for name, module in net.named_modules() if module in layers]
-        return {} if any(name.endswith(tuple(taken)) for name in everywhere) else dict.fromkeys(names, added)
-    return {name: added for name in names if not name.endswith(tuple(taken))}
+def lora_arguments(net: Any, tokens: list[int], given: dict[str, Any]) -> dict[str, Any]:
+    """Add to the arguments of LoRA what it takes to learn ``tokens`` at both ends of the network."""
+    embedding = net.get_input_embeddings()
+    head = net.get_output_embeddings()
+    names = [name for layer in (embedding, head) for name, module in net.named_modules() if module is layer]
+    saved = given.get("modules_to_save") or []
+    targets = given.get("target_modules")
+    taken = (*saved, *(targets if isinstance(targets, list) else ()))
+    free = [name for name in names if not name.endswith(taken)]
+    if not tokens or not free:
+        return given
+    if head is not None and head.weight is embedding.weight:
+        if free == names[:1]:  # peft would tie the rows to the head, which has an adapter already.
+            return {**given, "modules_to_save": [*saved, *free]}
+        free = free[:1]
+    return {"trainable_token_indices": dict.fromkeys(free, tokens), **given}

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from composer_ft.curriculum.config.names import known_name
 from composer_ft.curriculum.config.schema import Curriculum, EarlyStop, Export, Loss, Stage
 from composer_ft.curriculum.config.source import Keys, Source, read
 from composer_ft.errors import CurriculumError
@@ -103,12 +104,15 @@ def _stage_contradictions(curriculum: Curriculum, stage: Stage) -> _Mistakes:
 def _against_the_loss(curriculum: Curriculum, stage: Stage) -> _Mistakes:
     for name in filter(curriculum.datasets.__contains__, stage.data):
         is_pairs = curriculum.kind_of(name) == "preferences"
-        if is_pairs and stage.loss is None:
+        if is_pairs and not stage.is_dpo:
             yield ("data",), f"{name} has preferences, which need loss: dpo in the stage, and no other data"
-        if stage.loss is not None and not is_pairs:
+        if stage.is_dpo and not is_pairs:
             yield ("loss",), f"dpo needs datasets of the kind preferences, but {name} is {curriculum.kind_of(name)}"
-    if stage.loss is not None and "fsdp" in (curriculum.parallelism_config or {}):
+    if stage.is_dpo and "fsdp" in (curriculum.parallelism_config or {}):
         yield ("loss",), "the reference of dpo cannot be saved under fsdp. Use fsdp2"
+    algorithms = (*curriculum.algorithms, *stage.algorithms)
+    if stage.is_dpo and any(known_name("algorithm", one.name) == "seq_length_warmup" for one in algorithms):
+        yield ("loss",), "dpo cannot go with seq_length_warmup. Put that into the other stages"
 
 
 def _unknown_datasets(curriculum: Curriculum, keys: Keys, names: list[str]) -> _Mistakes:

@@ -164,6 +164,10 @@ class Stage(_Section):
         return any(weight is not None for weight in self.data.values())
 
     @property
+    def is_dpo(self) -> bool:
+        return self.loss is not None
+
+    @property
     def shares(self) -> dict[str, tuple[float, float]]:
         """Each dataset's fraction of the samples, at the stage's start and at its end."""
         weights = {name: weight or (1.0, 1.0) for name, weight in self.data.items()}
