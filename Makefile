@@ -78,6 +78,8 @@ benchmark: .venv/.benchmark
 	$(BIN)/python benchmarks/data_resume.py
 	$(BIN)/python benchmarks/many_stages.py
 	$(BIN)/python benchmarks/spike_guard.py
+	$(BIN)/python benchmarks/fine_tuning.py
+	$(BIN)/python benchmarks/tokenising.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -31,7 +31,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MB = 1_000_000
 PROCESSORS = len(os.sched_getaffinity(0))
 KINDS = {"text file": ".txt", "JSON Lines": ".jsonl"}
-IMPORTED = ("curriculum.run", "curriculum.components.hf_models", "curriculum.components.hf_data")
+IMPORTED = ("curriculum.run", "curriculum.components.models.builders", "curriculum.components.hf_data")
 SECONDS_BETWEEN_READINGS = 0.05
 
 
@@ -143,7 +143,7 @@ def compare_speed(data: Path, size: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--megabytes", type=int, default=4, help="the smaller size")
+    parser.add_argument("--megabytes", type=int, default=8, help="the smaller size")
     smaller = parser.parse_args().megabytes
     for module in IMPORTED:
         importlib.import_module(f"composer_ft.{module}")
@@ -151,11 +151,11 @@ def main() -> None:
         words = in_fork(save_model, Path(scratch, "model"))
         for kind, suffix in KINDS.items():
             print(f"{kind}, on {PROCESSORS} processors", flush=True)
-            files = {size: Path(scratch, f"{size}{suffix}") for size in (smaller, 3 * smaller, 10 * smaller)}
+            files = {size: Path(scratch, f"{size}{suffix}") for size in (smaller, 2 * smaller, 10 * smaller)}
             for size, path in files.items():
                 in_fork(write_text, path, size, words)
             compare_memory({size: files[size] for size in (smaller, 10 * smaller)})
-            compare_speed(files[3 * smaller], 3 * smaller)
+            compare_speed(files[2 * smaller], 2 * smaller)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from composer.core import Callback, State
 from composer.loggers import Logger
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from composer_ft.curriculum.components.sequences import IGNORED
+from composer_ft.curriculum.components.tokens.sequences import IGNORED
 from composer_ft.curriculum.config.check import load
 from composer_ft.curriculum.run import run
 from parts.workload import Stopped

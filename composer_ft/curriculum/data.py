@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from composer_ft.curriculum.build import build
 from composer_ft.curriculum.components import Context
-from composer_ft.curriculum.components.collate import ForLanguage
-from composer_ft.curriculum.components.documents import DocumentTokenizer
-from composer_ft.curriculum.components.sequences import IGNORED
+from composer_ft.curriculum.components.tokens.collate import ForLanguage
+from composer_ft.curriculum.components.tokens.documents import DocumentTokenizer
+from composer_ft.curriculum.components.tokens.sequences import IGNORED
 from composer_ft.curriculum.config.schema import Curriculum, Stage
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.config.values import parse_span

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from composer_ft.checkpoint.sharded import local_part
 from composer_ft.checkpoint.state.parameters import named_parameters
 from composer_ft.composer_adapter import parallel
-from composer_ft.curriculum.components.preference_loss import LOG_PROBABILITIES, REFERENCE, is_pairs
+from composer_ft.curriculum.components.models.preference_loss import LOG_PROBABILITIES, REFERENCE, is_pairs
 from composer_ft.torch_utils.evaluating import without_side_effects
 
 

@@ -7,8 +7,8 @@ from composer.core import Evaluator, Event, State
 from composer.models import ComposerModel
 from torchmetrics import Metric
 
-from composer_ft.curriculum.components.hf_model import Model
-from composer_ft.curriculum.components.preference_loss import PairMetric
+from composer_ft.curriculum.components.models.model import Model
+from composer_ft.curriculum.components.models.preference_loss import PairMetric
 from composer_ft.curriculum.config.schema import Curriculum, Stage
 from composer_ft.curriculum.data import ENDLESS
 from composer_ft.data.identity import length_of

@@ -81,13 +81,13 @@ def write_huggingface(
     if trained_with.get("model", {}).get("frozen weights") != getattr(model, "base_digest", None):
         raise CheckpointError(f"{source.path}: the pretrained weights are not those that the adapters were trained on.")
     model.load_state_dict(weights, strict=False)
-    from composer_ft.curriculum import hf_export
+    from composer_ft.curriculum.components.models import for_export
 
-    net = hf_export.plain_network(model)
+    net = for_export.plain_network(model)
     if net.can_generate():
-        hf_export.load_generation_settings(net, curriculum.model.arguments.get("from_scratch", False))
+        for_export.load_generation_settings(net, curriculum.model.arguments.get("from_scratch", False))
     if (template := saved_template(saved.callbacks)) is not None:
-        hf_export.use_chat_template(net, model.tokenizer, template)
+        for_export.use_chat_template(net, model.tokenizer, template)
     if dtype is not None:
         _check_range(net.to(getattr(torch, dtype)).state_dict(), dtype)
     with _whole_files_in(folder, "export") as scratch:

@@ -16,7 +16,7 @@ from composer_ft.composer_adapter import parallel, ranks
 from composer_ft.composer_adapter.clock import to_stamp
 from composer_ft.composer_adapter.state.trainer_objects import device_of
 from composer_ft.curriculum import data, editions, edits
-from composer_ft.curriculum.components.hf_model import Model
+from composer_ft.curriculum.components.models.model import Model
 from composer_ft.curriculum.config.schema import Curriculum, Stage
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.dry_run import dry_run

@@ -21,8 +21,9 @@ import transformers
 from composer.core import Callback
 from transformers.utils import chat_template_utils
 
-from composer_ft.curriculum.components import Context, chat
-from composer_ft.curriculum.components.sequences import IGNORED
+from composer_ft.curriculum.components import Context
+from composer_ft.curriculum.components.chat import builders as chat
+from composer_ft.curriculum.components.tokens.sequences import IGNORED
 from tests.curriculum.chat_models import SIZES, Watcher, curriculum, jsonl, talk
 from tests.curriculum.files import stage, train
 from tests.ranks import on_ranks

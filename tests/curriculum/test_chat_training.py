@@ -10,11 +10,11 @@ from composer.core import Callback
 from composer.models import ComposerModel
 
 from composer_ft import SetupChangedError
-from composer_ft.curriculum.components import target_logits
-from composer_ft.curriculum.components.target_logits import Packing
+from composer_ft.curriculum.components.models import target_logits
+from composer_ft.curriculum.components.models.target_logits import Packing
 from composer_ft.testing import Kill, KillTest
 from tests import parts
-from tests.curriculum.chat_models import PAIRS, Watcher, curriculum, jsonl, save_model, talk, watched
+from tests.curriculum.chat_models import CHATML, PAIRS, Watcher, curriculum, jsonl, save_model, talk, watched
 from tests.curriculum.files import as_script, command, stage, train
 from tests.ranks import on_ranks
 
@@ -308,3 +308,11 @@ def test_a_model_of_the_users_gets_conversations_weighed_by_their_targets(tmp_pa
     file = curriculum(tmp_path, llama, stage("talks", "1ba"), **keys)
     watcher = watched(file, f"model={{name: {__name__}.OwnModel, folder: {llama}}}")
     torch.testing.assert_close(watcher.weights, one_step_by_transformers(llama, watcher.batches[0])[1])
+
+
+def test_what_a_template_leaves_out_is_counted(tmp_path, llama):
+    jsonl(tmp_path / "thinks.jsonl", [{"messages": talk("1+1?", answer)} for answer in ("2", "<think>Hm.</think>2")])
+    template = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+    sets = {"thinks": {"name": "chat", "data_files": "thinks.jsonl", "template": template}}
+    output = command("plan", curriculum(tmp_path, llama, stage("thinks", "1ba"), sets=sets)).output
+    assert "1 of 2 rows are shortened or reworded by the chat template" in output

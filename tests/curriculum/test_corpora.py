@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from composer_ft import SetupChangedError
-from composer_ft.curriculum.components import Context, documents, sequences, text, token_cache
+from composer_ft.curriculum.components import Context, chunks
+from composer_ft.curriculum.components.tokens import documents, sequences, text, token_cache
 from composer_ft.testing import Kill, KillTest
 from composer_ft.testing.harness.job import Job
 from tests import parts
@@ -64,7 +65,7 @@ def test_special_tokens_follow_the_tokenizer_and_come_once(tmp_path):
 
 def test_a_tokenizer_never_gets_much_more_than_a_chunk(tmp_path, llama, monkeypatch):
     def measured(tokenizer, texts, **options):
-        assert sum(map(len, texts)) < 3 * token_cache.CHUNK_SIZE
+        assert sum(map(len, texts)) < 3 * chunks.CHUNK_SIZE
         return tokenise(tokenizer, texts, **options)
 
     tokenise = documents.tokenise
@@ -75,13 +76,13 @@ def test_a_tokenizer_never_gets_much_more_than_a_chunk(tmp_path, llama, monkeypa
 
 
 class Item(str):
-    size = token_cache.CHUNK_SIZE
+    size = chunks.CHUNK_SIZE
     place = "nowhere"
 
 
 def test_tokenising_goes_on_after_a_kill_in_several_processes_that_end_with_it(tmp_path, monkeypatch):
     monkeypatch.setattr(token_cache, "_SECONDS_BETWEEN_COMMITS", 0)
-    files = [token_cache.Part(1, lambda n=n: (Item(10 * n + row) for row in range(10))) for n in range(4)]
+    files = [chunks.Part(1, lambda n=n: (Item(10 * n + row) for row in range(10))) for n in range(4)]
 
     def entry(cache, last=None):
         def encode(items, counts):

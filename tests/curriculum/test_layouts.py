@@ -8,7 +8,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from composer_ft.curriculum.components import Context, chat
+from composer_ft.curriculum.components import Context
+from composer_ft.curriculum.components.chat import builders as chat
 from tests.curriculum.chat_models import byte_tokenizer, jsonl, talk
 
 TOKENIZER = byte_tokenizer(

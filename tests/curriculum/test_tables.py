@@ -12,7 +12,10 @@ import pyarrow.parquet
 import pytest
 from ruamel.yaml import YAML
 
-from composer_ft.curriculum.components import Context, hf_data, readers, text
+from composer_ft.curriculum.components import Context, hf_data
+from composer_ft.curriculum.components.tables import readers
+from composer_ft.curriculum.components.tables.arrow_files import parquet_rows
+from composer_ft.curriculum.components.tokens import text
 from tests.curriculum.chat_models import byte_tokenizer, curriculum, jsonl, watched
 from tests.curriculum.files import command, stage
 
@@ -221,7 +224,7 @@ def test_long_rows_of_parquet_are_read_a_few_at_a_time(tmp_path, monkeypatch):
     table = pyarrow.table({"text": [str(number) * 500_000 for number in range(10)]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     monkeypatch.setattr(readers, "library_rows", lambda rows, name, before: [len(rows)])
-    assert list(readers.parquet_rows(tmp_path / "a.parquet", "a")) == [3, 3, 3, 1]
+    assert list(parquet_rows(tmp_path / "a.parquet", "a")) == [3, 3, 3, 1]
 
 
 @pytest.mark.parametrize("streaming", [False, True])

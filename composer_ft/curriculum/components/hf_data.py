@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from composer_ft.curriculum.components import BadArgument, Context, hf_stream, paths, tables, text
-from composer_ft.curriculum.components import labels as classes
+from composer_ft.curriculum.components import BadArgument, Context, hf_stream, paths
 from composer_ft.curriculum.components.counts import Counts
-from composer_ft.curriculum.components.documents import DocumentTokenizer
-from composer_ft.curriculum.components.readers import ClassValue, Row
-from composer_ft.curriculum.components.row_encoders import CLASSIFIED_COLUMNS, Classified, Tokenised
-from composer_ft.curriculum.components.sequences import SEQUENCE_COLUMNS, EncodeRow, Examples, Sequences
-from composer_ft.curriculum.components.tables import Location, Table
+from composer_ft.curriculum.components.tables import labels as classes
+from composer_ft.curriculum.components.tables.rows import ClassValue, Row
+from composer_ft.curriculum.components.tables.table import Location, Table, locate, table_of_files, table_of_library
+from composer_ft.curriculum.components.tokens import text
+from composer_ft.curriculum.components.tokens.documents import DocumentTokenizer
+from composer_ft.curriculum.components.tokens.row_encoders import CLASSIFIED_COLUMNS, Classified, Tokenised
+from composer_ft.curriculum.components.tokens.sequences import SEQUENCE_COLUMNS, EncodeRow, Examples, Sequences
 from composer_ft.data.fingerprint import Digested
 from composer_ft.data.identity import fingerprint_of
 from composer_ft.utils.logging import first_few
@@ -57,9 +58,9 @@ def dataset(
         label_column: The column with the label, as a name or a number.
         load_arguments: More for ``load_dataset``, such as ``encoding``, ``sep`` or ``skiprows``.
     """
-    location = tables.locate(context, path, data_files, split, config_name, load_arguments)
+    location = locate(context, path, data_files, split, config_name, load_arguments)
     # Edition 1, and a model that takes no text, get the rows with the types that the library gives them.
-    of_files = None if context.is_legacy or context.tokenizer is None else tables.table_of_files(context, location)
+    of_files = None if context.is_legacy or context.tokenizer is None else table_of_files(context, location)
     source = _Input(context, location, of_files or location.load(streaming), streaming)
     table = source.table
     is_tokenised = table.has("input_ids") and _prefers_ids(context, table, text_column)
@@ -89,7 +90,7 @@ class _Input:
         self.location = location
         self.rows = rows
         self.is_stream = is_stream
-        self.table = rows if isinstance(rows, Table) else tables.table_of_library(context, rows, location)
+        self.table = rows if isinstance(rows, Table) else table_of_library(context, rows, location)
         if is_stream:
             context.notes.append("A stream is read as it trains, so only the log counts what it leaves out or cuts.")
 

@@ -9,10 +9,10 @@ import torch
 from composer.utils import dist
 from torch.utils.data import IterableDataset
 
-from composer_ft.curriculum.components import readers
 from composer_ft.curriculum.components.counts import Counts, RunningCounts
-from composer_ft.curriculum.components.readers import Row
-from composer_ft.curriculum.components.tables import Table
+from composer_ft.curriculum.components.tables.arrow_files import library_row
+from composer_ft.curriculum.components.tables.rows import Row
+from composer_ft.curriculum.components.tables.table import Table
 from composer_ft.data.cursors.delegate import ContinuesAcrossEpochs
 from composer_ft.data.fingerprint import Digested
 from composer_ft.data.libraries import ChecksItsStream, holds_a_lossy_stream
@@ -117,7 +117,7 @@ class _Source(ChecksItsStream):
         for _ in islice(rows, 0 if can_seek else seen):
             liveness.tick()
         numbered = enumerate(rows, start=seen + 1)
-        return (readers.library_row(values, self.rows.features, f"row {number}") for number, values in numbered)
+        return (library_row(values, self.rows.features, f"row {number}") for number, values in numbered)
 
 
 class _Stream(IterableDataset[Any], Digested, ContinuesAcrossEpochs):

@@ -12,7 +12,7 @@ import xxhash
 
 from composer_ft.curriculum.components import BadArgument, Context
 from composer_ft.curriculum.components import paths as find
-from composer_ft.curriculum.components.text import PackedText
+from composer_ft.curriculum.components.tokens.text import PackedText
 from composer_ft.data.fingerprint import spread_indices
 from composer_ft.errors import CurriculumError
 from composer_ft.utils.parsing import unknown

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from composer_ft.curriculum.components import BadArgument, Context
-from composer_ft.curriculum.components.vocabulary import make_room
+from composer_ft.curriculum.components.models.vocabulary import make_room
 from composer_ft.torch_utils.distributed import global_rank
 from composer_ft.torch_utils.meta import FirstWeights, parameters_on_meta
 from composer_ft.utils.parsing import unknown

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from composer_ft.curriculum.components import BadArgument, Context, token_cache
+from composer_ft.curriculum.components import BadArgument, Context
 from composer_ft.curriculum.components import paths as find
+from composer_ft.curriculum.components.chunks import Part
 from composer_ft.curriculum.components.counts import Counts
-from composer_ft.curriculum.components.documents import DocumentTokenizer, Piece, pieces_of
-from composer_ft.curriculum.components.readers import Row, open_text
-from composer_ft.curriculum.components.tables import Table
-from composer_ft.curriculum.components.token_cache import Part
+from composer_ft.curriculum.components.tables.rows import Row, open_text
+from composer_ft.curriculum.components.tables.table import Table
+from composer_ft.curriculum.components.tokens import token_cache
+from composer_ft.curriculum.components.tokens.documents import DocumentTokenizer, Piece, pieces_of
 from composer_ft.data.fingerprint import Digested
 
 _CHARACTERS_A_PIECE = 1 << 16

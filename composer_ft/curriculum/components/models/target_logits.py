@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from composer_ft.curriculum.components.sequences import IGNORED
+from composer_ft.curriculum.components.tokens.sequences import IGNORED
 
 _PROBE = [[1, 2, 3, 4, 5, 6], [7, 8, 9, 4, 5, 6]]
 _ROUNDING = 1e-4

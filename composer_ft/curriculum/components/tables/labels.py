@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from composer_ft.curriculum.components.readers import ClassValue, folded
+from composer_ft.curriculum.components.tables.rows import ClassValue, folded
 from composer_ft.utils.logging import first_few
 from composer_ft.utils.parsing import unknown
 

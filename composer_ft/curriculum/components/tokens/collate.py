@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from composer_ft.curriculum.components.counts import RunningCounts
-from composer_ft.curriculum.components.documents import DocumentTokenizer, Piece
-from composer_ft.curriculum.components.labels import class_of, legacy_class_of
-from composer_ft.curriculum.components.sequences import IGNORED
+from composer_ft.curriculum.components.tables.labels import class_of, legacy_class_of
+from composer_ft.curriculum.components.tokens.documents import DocumentTokenizer, Piece
+from composer_ft.curriculum.components.tokens.sequences import IGNORED
 
 Batch = dict[str, torch.Tensor]
 

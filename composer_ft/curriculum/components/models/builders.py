@@ -8,11 +8,13 @@ import transformers
 from composer.metrics import CrossEntropy, LanguageCrossEntropy, LanguagePerplexity
 from torchmetrics.classification import MulticlassAccuracy
 
-from composer_ft.curriculum.components import BadArgument, Context, collate, paths, vocabulary
-from composer_ft.curriculum.components.documents import DocumentTokenizer
-from composer_ft.curriculum.components.hf_building import Building
-from composer_ft.curriculum.components.hf_model import Model
-from composer_ft.curriculum.components.preference_loss import DPOLoss, PreferenceAccuracy, RewardAccuracy
+from composer_ft.curriculum.components import BadArgument, Context, paths
+from composer_ft.curriculum.components.models import vocabulary
+from composer_ft.curriculum.components.models.model import Model
+from composer_ft.curriculum.components.models.network import Building
+from composer_ft.curriculum.components.models.preference_loss import DPOLoss, PreferenceAccuracy, RewardAccuracy
+from composer_ft.curriculum.components.tokens import collate
+from composer_ft.curriculum.components.tokens.documents import DocumentTokenizer
 from composer_ft.utils.logging import goes_to_a_person
 from composer_ft.utils.parsing import unknown
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from composer_ft.curriculum.components import labels as classes
 from composer_ft.curriculum.components.counts import Counts
-from composer_ft.curriculum.components.readers import ClassValue, Row
-from composer_ft.curriculum.components.sequences import IGNORED, Example, sequence
-from composer_ft.curriculum.components.text import text_in
+from composer_ft.curriculum.components.tables import labels as classes
+from composer_ft.curriculum.components.tables.rows import ClassValue, Row
+from composer_ft.curriculum.components.tokens.sequences import IGNORED, Example, sequence
+from composer_ft.curriculum.components.tokens.text import text_in
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 CLASSIFIED_COLUMNS = ("input_ids", "token_type_ids", "class")

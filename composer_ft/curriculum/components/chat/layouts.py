@@ -1,21 +1,24 @@
 """Find the conversation in a row, in the layouts of TRL, OpenAI, ShareGPT and Alpaca."""
 
-import ast
 import contextlib
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from composer_ft.curriculum.components import BadArgument
-from composer_ft.curriculum.components.readers import Row, folded
-from composer_ft.curriculum.components.tables import Table
+from composer_ft.curriculum.components.chat.messages import (
+    Message,
+    Turns,
+    decoded,
+    to_function,
+    to_history,
+    to_messages,
+    to_turns,
+)
+from composer_ft.curriculum.components.tables.rows import Row, folded
+from composer_ft.curriculum.components.tables.table import Table
 from composer_ft.utils.logging import first_few
 from composer_ft.utils.parsing import common_prefix, unknown
-
-Message = dict[str, Any]
-Turns = str | list[Message]
-"""Messages, or a plain text that goes into no template."""
 
 _OTHER_NAMES = {
     "messages": ("conversations", "conversation"),
@@ -31,12 +34,6 @@ _OTHER_NAMES = {
 }
 """The fields of a row, each with the other columns that may hold it."""
 _ROWS_TO_LOOK_AT = 200
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", "function")},
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "bing", "bard", "function_call"), "assistant"),
-    "observation": "tool",
-}
 
 
 class Conversation(NamedTuple):
@@ -108,7 +105,7 @@ class Layout:
         if (_repeats(prompt, chosen) and _repeats(prompt, rejected)) or (is_one_text and not prompt):
             if is_one_text and self.as_messages:
                 raise ValueError("as_messages needs a prompt. Name its column, as in columns: {prompt: your_column}")
-            prompt, chosen, rejected = _with_the_prompt_apart(chosen, rejected)
+            prompt, chosen, rejected = _split_off_the_prompt(chosen, rejected)
         if not prompt:
             return None
         prompt, chosen, rejected = self._of_one_kind(row, prompt, chosen, rejected)
@@ -130,15 +127,15 @@ class Layout:
         return None if value == "" or value != value else value
 
     def _messages_in(self, row: Row) -> list[Message]:
-        return _messages(_decoded(self._field(row, "messages")) or [])
+        return to_messages(decoded(self._field(row, "messages")) or [])
 
     def _turns_in(self, row: Row, field: str) -> Turns | None:
-        return _turns(self._field(row, field))
+        return to_turns(self._field(row, field))
 
     def _prompt(self, row: Row) -> Turns | None:
         is_alpaca = self._is_alpaca(row)
         instruction = row.get("instruction") if is_alpaca and "prompt" not in self.columns else None
-        prompt = _turns(instruction or self._field(row, "prompt"))
+        prompt = to_turns(instruction or self._field(row, "prompt"))
         if isinstance(prompt, list):
             return prompt
         if (
@@ -147,7 +144,7 @@ class Layout:
             and messages[-1]["role"] != "assistant"
         ):
             return messages
-        earlier = _history(_decoded(self._field(row, "history")) or [])
+        earlier = to_history(decoded(self._field(row, "history")) or [])
         if not is_alpaca and not earlier:
             return prompt
         texts = [prompt, *(_texts(self._field(row, "input")) if is_alpaca else [])]
@@ -179,13 +176,13 @@ class Layout:
         return messages if has_one or not system else [{"role": "system", "content": str(system)}, *messages]
 
     def _options(self, row: Row) -> dict[str, Any]:
-        options = _decoded(self._field(row, "chat_template_kwargs")) or {}
+        options = decoded(self._field(row, "chat_template_kwargs")) or {}
         if not isinstance(options, dict):
             raise ValueError(f"chat_template_kwargs must have names with values, not {options!r:.60}")
-        tools = _decoded(self._field(row, "tools")) or []
+        tools = decoded(self._field(row, "tools")) or []
         if not isinstance(tools, list):
             raise ValueError(f"tools must be a list, not {tools!r:.60}")
-        return {"tools": list(map(_as_function, tools)) or None, **options}
+        return {"tools": list(map(to_function, tools)) or None, **options}
 
 
 def _unused_columns(table: Table, read: Callable[[Row], Any]) -> list[str]:
@@ -219,7 +216,7 @@ def _lacks_an_answer(turns: Turns) -> bool:
     return not isinstance(turns, str) and {"role": "assistant", "content": ""} in turns
 
 
-def _with_the_prompt_apart(chosen: Any, rejected: Any) -> tuple[Turns, Turns, Turns]:
+def _split_off_the_prompt(chosen: Any, rejected: Any) -> tuple[Turns, Turns, Turns]:
     """Take what both begin with as the prompt."""
     if isinstance(chosen, str):
         length = len(common_prefix(chosen, rejected).rstrip(" "))  # A space belongs to the token after it.
@@ -229,80 +226,7 @@ def _with_the_prompt_apart(chosen: Any, rejected: Any) -> tuple[Turns, Turns, Tu
     return chosen[:length], chosen[length:], rejected[length:]
 
 
-def _decoded(value: Any) -> Any:
-    """A table's cell holds a list as JSON, or as Python prints it."""
-    if not isinstance(value, str):
-        return value
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            return parse(value)
-    raise ValueError(f"this should be a list, but is the text {value!r:.60}")
-
-
-def _turns(value: Any) -> Turns | None:
-    if isinstance(value, str) and value.startswith("[{"):
-        with contextlib.suppress(ValueError):  # It may be an answer in JSON, and no messages.
-            return _messages(_decoded(value))
-    if value is None or isinstance(value, str | int | float):
-        return None if value is None else str(value)
-    return _messages([value] if isinstance(value, dict) else value)
-
-
 def _texts(value: Any) -> list[str]:
     """A text, or several passages. Anything else is not used."""
     values = value if isinstance(value, list) else [value]
     return [str(text) for text in values if isinstance(text, str | int | float)]
-
-
-def _history(value: Any) -> list[Message]:
-    """Earlier turns, as messages or as pairs of a request and its answer."""
-    if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
-        roles = "user", "assistant"
-        value = [{"role": role, "content": text} for pair in value for role, text in zip(roles, pair, strict=True)]
-    return _messages(value)
-
-
-def _messages(value: Any) -> list[Message]:
-    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        raise ValueError(f'messages are a list such as [{{"role": "user", "content": "Hi"}}], not {value!r:.60}')
-    return list(map(_message, value))
-
-
-def _message(given: Message) -> Message:
-    # Parquet gives each message the keys of all, and a template may ask only whether a key is there.
-    message = {key: value for key, value in given.items() if value is not None}
-    role = message.pop("role", None) or message.pop("from", None)
-    if role is None or not (given.keys() & {"content", "value", "tool_calls", "function_call"}):
-        raise ValueError(
-            f"a message needs role and content, or from and value, but has {first_few(given) or 'nothing'}"
-        )
-    content = message.pop("content", message.pop("value", ""))
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError(f"only text can be trained on, but a message holds {content!r:.60}")
-        content = "".join(part["text"] for part in content)
-    if isinstance(content, dict):
-        content = json.dumps(content, ensure_ascii=False)
-    if folded(str(role)) not in _ROLES:
-        raise ValueError(unknown("role", role, _ROLES))
-    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if folded(str(role)) == "function_call":
-        calls = content
-        content = ""
-    if calls := _decoded(calls or None):
-        message["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list) else [calls]))
-    return {"role": _ROLES[folded(str(role))], "content": str(content), **message}
-
-
-def _as_function(value: Any) -> Any:
-    """Give a bare function, or a call of one, the form that chat templates take."""
-    is_bare = isinstance(value, dict) and "name" in value and "function" not in value
-    return {"type": "function", "function": value} if is_bare else value
-
-
-def _tool_call(given: Any) -> Any:
-    call = _as_function(given)
-    # OpenAI writes the arguments as a text of JSON, which a template would put in quotes once more.
-    with contextlib.suppress(KeyError, TypeError, ValueError):
-        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
-    return call

@@ -9,13 +9,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from composer_ft.curriculum.components import BadArgument, Context, paths, readers
-from composer_ft.curriculum.components.readers import Row
-from composer_ft.curriculum.components.token_cache import Part, in_chunks
+from composer_ft.curriculum.components import BadArgument, Context, paths
+from composer_ft.curriculum.components.chunks import Part, in_chunks
+from composer_ft.curriculum.components.tables import readers
+from composer_ft.curriculum.components.tables.arrow_files import library_rows
+from composer_ft.curriculum.components.tables.csv_files import CSV_HINT
+from composer_ft.curriculum.components.tables.json_files import JSON_HINT
+from composer_ft.curriculum.components.tables.rows import UTF_8, Row, folded
 from composer_ft.data.identity import fingerprint_of
 from composer_ft.utils.parsing import unknown
 
-_TEXT = {"encoding": readers.UTF_8}
+_TEXT = {"encoding": UTF_8}
 _CSV = {"keep_default_na": False, "skipinitialspace": True, **_TEXT}  # Or a text that reads "NA" would be missing.
 _FORMATS: dict[str, dict[str, Any]] = {"json": {}, "csv": _CSV, "parquet": {}, "text": _TEXT, "arrow": {}}
 """The file formats, each with its default arguments for ``load_dataset``."""
@@ -137,7 +141,7 @@ class Table:
         return (row for part in self.parts for row in part.read())
 
     def has(self, column: str) -> bool:
-        return readers.folded(column) in map(readers.folded, self.columns)
+        return folded(column) in map(folded, self.columns)
 
     def require(self, argument: str, column: str) -> str:
         """Return the column that ``argument`` names, if the first rows have it."""
@@ -149,7 +153,7 @@ class Table:
 
     def error(self, argument: str, cause: str) -> BadArgument:
         """The error for columns that are not the expected ones, with what may have hidden them."""
-        hints = {"csv": readers.CSV_HINT, "json": readers.JSON_HINT if len(self.first_rows) == 1 else ""}
+        hints = {"csv": CSV_HINT, "json": JSON_HINT if len(self.first_rows) == 1 else ""}
         return BadArgument(argument, f"{cause} {hints.get(self._kind, '')}".strip())
 
 
@@ -208,12 +212,12 @@ def table_of_library(context: Context, rows: Any, location: Location) -> Table:
     name = Path(location.path).name if location.files is None else location.files[0].name
     rest = context.notes, location.path, _LIBRARY_ROWS_TO_LOOK_AT
     if not hasattr(rows, "__len__"):
-        return Table([Part(0, functools.partial(readers.library_rows, rows, name))], None, *rest)
+        return Table([Part(0, functools.partial(library_rows, rows, name))], None, *rest)
 
     def part(start: int) -> Part:
         chosen = range(start, min(start + _ROWS_A_PART, len(rows)))
         size = rows.data.nbytes * len(chosen) // len(rows)
-        return Part(size, lambda: readers.library_rows(rows.select(chosen), name, start))
+        return Part(size, lambda: library_rows(rows.select(chosen), name, start))
 
     files = [Path(file["filename"]) for file in rows.cache_files]
     identity = [len(rows), location.split, paths.stamps(files), fingerprint_of(rows)]

@@ -12,10 +12,11 @@ from torchmetrics import Metric
 
 from composer_ft.checkpoint.state.parameters import saved_name
 from composer_ft.composer_adapter.internals.huggingface import without_checks
-from composer_ft.curriculum.components import Context, target_logits
-from composer_ft.curriculum.components.preference_loss import LOG_PROBABILITIES, PairMetric, dpo_loss, is_pairs
-from composer_ft.curriculum.components.sequences import IGNORED
-from composer_ft.curriculum.components.target_logits import Packing
+from composer_ft.curriculum.components import Context
+from composer_ft.curriculum.components.models import target_logits
+from composer_ft.curriculum.components.models.preference_loss import LOG_PROBABILITIES, PairMetric, dpo_loss, is_pairs
+from composer_ft.curriculum.components.models.target_logits import Packing
+from composer_ft.curriculum.components.tokens.sequences import IGNORED
 from composer_ft.torch_utils.equality import bytes_of
 from composer_ft.torch_utils.evaluating import without_side_effects
 from composer_ft.utils.logging import log_info

@@ -24,27 +24,17 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from composer_ft.curriculum.components import Context
+from composer_ft.curriculum.components.chunks import Part, in_chunks
 from composer_ft.curriculum.components.counts import Counts
 from composer_ft.utils.caching import cache_by_identity
 from composer_ft.utils.logging import goes_to_a_person, log_info
 
-_LAYOUT = 2
+_LAYOUT = 3
 """Change it with whatever changes the files, so that no entry of another release is taken for one of this."""
-CHUNK_SIZE = 1 << 17
-"""About how many characters a worker is given at a time. A tokenizer needs over a hundred bytes for each."""
 _MOST_WORKERS = 32
 _FEWEST_CHUNKS_FOR_WORKERS = 4
 _SECONDS_BETWEEN_COMMITS = 1.0
 _SECONDS_BETWEEN_BARS_IN_A_LOG = 30.0
-
-
-class Part(NamedTuple):
-    """A stretch of the input that can be read by itself, such as a file."""
-
-    size: int
-    """About the sum of its items' sizes."""
-    read: Callable[[], Iterator[Any]]
-    """Gives the items. Each has a ``size`` in characters, and a ``place`` to name it by."""
 
 
 Encode = Callable[[list[Any], Counts], Mapping[str, Sequence[int]]]
@@ -101,21 +91,6 @@ def cached(context: Context, identity: Any, parts: Sequence[Part], encode: Encod
                 _fill(context, place, progress, parts, encode, dtypes)
     context.notes.extend(progress.counts.sentences())
     return Entry(place, dtypes, progress)
-
-
-def in_chunks(items: Iterable[Any]) -> Iterator[list[Any]]:
-    """Group items by their ``size``, so that long ones come in short lists."""
-    chunk: list[Any] = []
-    size = 0
-    for item in items:
-        chunk.append(item)
-        size += item.size + 1
-        if size >= CHUNK_SIZE:
-            yield chunk
-            chunk = []
-            size = 0
-    if chunk:
-        yield chunk
 
 
 def _fill(

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from composer_ft.curriculum.components import Context, token_cache
+from composer_ft.curriculum.components import Context
 from composer_ft.curriculum.components.counts import Counts
-from composer_ft.curriculum.components.readers import Row
-from composer_ft.curriculum.components.tables import Table
+from composer_ft.curriculum.components.tables.rows import Row
+from composer_ft.curriculum.components.tables.table import Table
+from composer_ft.curriculum.components.tokens import token_cache
 from composer_ft.data.fingerprint import Digested
 
 IGNORED = -100

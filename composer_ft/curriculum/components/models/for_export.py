@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from composer_ft.curriculum.components.chat_template import ChatTemplate
+from composer_ft.curriculum.components.chat.template import ChatTemplate
 from composer_ft.utils.patching import ignoring
 
 

@@ -6,7 +6,7 @@ from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from composer_ft.curriculum.components import Context
-from composer_ft.curriculum.components.token_cache import in_chunks
+from composer_ft.curriculum.components.chunks import in_chunks
 
 _OVERLAP = 512
 """The characters of its neighbours that a piece is tokenised with. No token depends on text further away."""

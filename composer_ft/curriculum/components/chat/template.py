@@ -4,16 +4,17 @@ import datetime
 import functools
 import re
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from composer_ft.curriculum.components import BadArgument, Context, paths
-from composer_ft.curriculum.components.conversations import Message
-from composer_ft.curriculum.components.documents import tokenise
+from composer_ft.curriculum.components.chat.messages import Message
+from composer_ft.curriculum.components.tokens.documents import tokenise
 from composer_ft.utils.parsing import common_prefix
 
 _CHATML = (
@@ -36,6 +37,16 @@ _MARK = "EndOfContent7f3a"
 _EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
 Span = tuple[int, int]
+
+
+class Tokens(NamedTuple):
+    """A conversation as the model gets it."""
+
+    ids: list[int]
+    answers: list[Span]
+    """The tokens of each of the assistant's turns, with its end token."""
+    is_whole: bool
+    """Whether the template has written all that the messages say. Some leave out the reasoning."""
 
 
 def find_template(context: Context, template: str | None) -> Any:
@@ -71,8 +82,8 @@ class ChatTemplate:
         """The conversation as one text. ``to_answer`` adds what makes the assistant answer."""
         return self._rendered(messages, options, add_generation_prompt=to_answer)[0]
 
-    def tokens(self, messages: list[Message], options: dict[str, Any]) -> tuple[list[int], list[Span]]:
-        """A conversation's tokens, and those of each of the assistant's turns, with its end token."""
+    def tokens(self, messages: list[Message], options: dict[str, Any]) -> Tokens:
+        """Write a conversation in the template, and tokenise it."""
         if _MARKS_ITS_TURNS.search(self._source(options)):
             text, spans = self._rendered(messages, options, return_assistant_tokens_mask=True)
         else:
@@ -85,7 +96,8 @@ class ChatTemplate:
         found = [(bisect_right(ends, start), bisect_right(ends, stop)) for start, stop in spans]
         if self.lacks_an_end and messages[-1]["role"] == "assistant":
             ids.append(self.tokenizer.eos_token_id)
-        return ids, [(start, stop + self._end_follows(ids, start, stop)) for start, stop in found]
+        answers = [(start, stop + self._end_follows(ids, start, stop)) for start, stop in found]
+        return Tokens(ids, answers, all(said.strip() in text for said in _texts_in(messages)))
 
     @functools.cached_property
     def lacks_an_end(self) -> bool:
@@ -198,6 +210,14 @@ class ChatTemplate:
             raise ValueError(f"the chat template says: {error}") from None
         texts, spans = rendered
         return texts[0], spans[0] if spans else []
+
+
+def _texts_in(messages: list[Message]) -> Iterator[str]:
+    """What a template should write as it is. It may put a tool's result in quotes, and respace a block of reasoning."""
+    for message in messages:
+        if message["role"] in ("system", "user", "assistant"):
+            yield from re.split("</?think>", message["content"])
+            yield from (str(message.get(key) or "") for key in ("reasoning_content", "thinking"))
 
 
 def _overlap(first: str, second: str) -> int:

@@ -1,0 +1,1 @@
+"""Read the rows of files and of the ``datasets`` library. Nothing here knows of tokens."""
