@@ -104,7 +104,7 @@ def answer_of(folder):
 def test_the_file_of_smollm2_runs_with_a_tiny_model(examples, llama):
     short = [f"stages.{number}.duration=1ba" for number in range(3)]
     output = run(examples / "smollm2.yaml", f"model.pretrained={llama}", *short, "scheduler=constant")
-    assert re.search(r"Before training, .*\n(Stage .*\n){2}Stage 3/3 align .* RewardAccuracy", output)
+    assert re.search(r"(?s)Before training, .*Stage 3/3 align finished at batch 3, .* RewardAccuracy", output)
     assert isinstance(answer_of("runs/smollm2-final"), str)
 
 

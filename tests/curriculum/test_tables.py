@@ -13,7 +13,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from composer_ft.curriculum.components import Context, hf_data
-from composer_ft.curriculum.components.tables import readers
+from composer_ft.curriculum.components.tables import arrow_files
 from composer_ft.curriculum.components.tables.arrow_files import parquet_rows
 from composer_ft.curriculum.components.tokens import text
 from tests.curriculum.chat_models import byte_tokenizer, curriculum, jsonl, watched
@@ -223,7 +223,7 @@ def test_images_that_are_not_used_are_not_decoded(read):
 def test_long_rows_of_parquet_are_read_a_few_at_a_time(tmp_path, monkeypatch):
     table = pyarrow.table({"text": [str(number) * 500_000 for number in range(10)]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    monkeypatch.setattr(readers, "library_rows", lambda rows, name, before: [len(rows)])
+    monkeypatch.setattr(arrow_files, "library_rows", lambda rows, name, before: [len(rows)])
     assert list(parquet_rows(tmp_path / "a.parquet", "a")) == [3, 3, 3, 1]
 
 

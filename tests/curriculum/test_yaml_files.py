@@ -87,7 +87,7 @@ def test_a_nul_in_a_path_of_a_component_is_refused_with_its_line(tmp_path):
 
 @pytest.mark.parametrize("path", ["new/" + "x" * 256, "x/" * 3000, f"{__file__}/run", "~no such user/run"], ids=len)
 def test_an_impossible_path_is_refused(path):
-    with pytest.raises(ValidationError, match=r"more than 255|cannot be a path|unknown user"):
+    with pytest.raises(ValidationError, match=r"more than 255|cannot be written|unknown user"):
         TypeAdapter(Location).validate_python(path)
 
 

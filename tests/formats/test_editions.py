@@ -45,7 +45,7 @@ def test_a_run_of_edition_1_goes_on_as_it_began_through_further_restarts(file):
     assert command("export", file, "out").exit_code == 0
     new = watched(file).samples()
     assert new[0] == [0, 1, 2] != trained["input_ids"][0]
-    assert any(256 in sample for sample in new)
+    assert [256, 46, 77, 68] in [sample[:4] for sample in watched(file, "stages.3.data=prose").samples()]
 
 
 def test_it_can_be_given_a_stage_of_conversations(file):

@@ -74,7 +74,7 @@ def _possible_path(text: str) -> str:
         if any(len(os.fsencode(part)) > _LONGEST_FILE_NAME for part in Path(text).parts):
             raise ValueError(f"{text!r:.60} has a part of more than {_LONGEST_FILE_NAME} bytes") from None
         if error.errno in (errno.ENAMETOOLONG, errno.ENOTDIR, errno.ELOOP):
-            raise ValueError(f"{text!r:.60} cannot be a path: {error.strerror}") from None
+            raise ValueError(f"{text!r:.60} cannot be written: {error.strerror}") from None
     return text
 
 
