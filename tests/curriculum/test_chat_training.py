@@ -316,3 +316,11 @@ def test_what_a_template_leaves_out_is_counted(tmp_path, llama):
     sets = {"thinks": {"name": "chat", "data_files": "thinks.jsonl", "template": template}}
     output = command("plan", curriculum(tmp_path, llama, stage("thinks", "1ba"), sets=sets)).output
     assert "1 of 2 rows are shortened or reworded by the chat template" in output
+
+
+def test_a_classifiers_stream_is_cut_to_each_stages_length(tmp_path, llama):
+    jsonl(tmp_path / "rows.jsonl", [{"text": "a" * 200, "label": number % 2} for number in range(12)])
+    sets = {"stream": {"name": "hf", "data_files": "rows.jsonl", "streaming": True}}
+    stages = [stage("stream", "1ba", max_seq_len=length) for length in (8, 128, None)]
+    watcher = watched(curriculum(tmp_path, llama, *stages, sets=sets, model={"name": "hf_classifier", "num_labels": 2}))
+    assert list(map(len, watcher.samples()[::4])) == [8, 128, 96]

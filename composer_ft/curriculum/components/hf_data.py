@@ -156,7 +156,8 @@ def _classified(source: _Input, label_column: str, texts: dict[str, str], is_tok
         return _as_loaded(source, _Picked({"label": label_column, **ids, **texts}))
     _check_order_of_classes(source, label_column)
     text_columns = [] if is_tokenised else list(texts.values())
-    settings = context.vocabulary, context.require_length(), context.labels, label_column, text_columns
+    length = None if source.is_stream else context.require_length()
+    settings = context.vocabulary, length, context.labels, label_column, text_columns
     encode = Classified(context.tokenizer, *settings)
     if source.is_stream:
         return source.stream(encode)

@@ -44,7 +44,8 @@ class Classified:
 
     tokenizer: Any
     vocabulary: int | None
-    max_seq_len: int
+    max_seq_len: int | None
+    """None leaves the texts and the cutting to the batch, for a stream that stages of all lengths share."""
     labels: Sequence[str]
     label_column: str
     text_columns: Sequence[str]
@@ -68,12 +69,14 @@ class Classified:
     def _of_ids(self, row: Row, ids: list[int], counts: Counts) -> Example:
         columns = {"input_ids": ids, "token_type_ids": _integers_in(row, "token_type_ids", len(ids))}
         columns = {name: _without_padding(row, values, len(ids)) for name, values in columns.items()}
-        if len(columns["input_ids"]) > self.max_seq_len:
+        if self.max_seq_len is not None and len(columns["input_ids"]) > self.max_seq_len:
             counts.add(f"cut to max_seq_len ({self.max_seq_len:,})", row.place)
         return {name: values[: self.max_seq_len] for name, values in columns.items() if values}
 
-    def _of_texts(self, row: Row, texts: list[str], counts: Counts) -> Example:
+    def _of_texts(self, row: Row, texts: list[str], counts: Counts) -> dict[str, Any]:
         "".join(texts).encode()  # JSON can hold half of a character.
+        if self.max_seq_len is None:
+            return dict(zip(("text", "text_pair"), texts, strict=False))
         encoded = self.tokenizer(*texts, verbose=False)
         if len(encoded["input_ids"]) > self.max_seq_len:
             counts.add(f"cut to max_seq_len ({self.max_seq_len:,})", row.place)
