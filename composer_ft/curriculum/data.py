@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from composer_ft.curriculum.build import build
 from composer_ft.curriculum.components import Context
+from composer_ft.curriculum.components.counts import RunningCounts
 from composer_ft.curriculum.components.tokens.collate import ForLanguage
 from composer_ft.curriculum.components.tokens.documents import DocumentTokenizer
 from composer_ft.curriculum.components.tokens.sequences import IGNORED
@@ -145,6 +146,12 @@ class Data:
         if self.weighs_targets(stage):
             return DataSpec(loader, get_num_tokens_in_batch=_tokens_and_targets)
         return DataSpec(loader, get_num_tokens_in_batch=_tokens) if stage.is_dpo else loader
+
+    def end_stage(self, loader: Any) -> None:
+        """Log what was left out or cut while the stage trained. Workers have counts of their own, which stay there."""
+        for holder in (getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)):
+            if isinstance(counts := getattr(holder, "counts", None), RunningCounts):
+                counts.log()
 
     def eval_loader(self, name: str) -> DataLoader[Any]:
         curriculum = self._curriculum

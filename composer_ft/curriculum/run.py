@@ -177,6 +177,7 @@ class _CurriculumTrainer(Trainer):
             self._template = plan.data.chat_template_of(stage)
         options = {"schedulers": self._scheduler(index, planned), **self._data_options(planned)}
         self.fit(name=stage.name, duration=str(planned.duration), optimizers=optimizer, **options)
+        plan.data.end_stage(planned.loader)
 
     def _begin_algorithms(self, own: Sequence[Algorithm]) -> None:
         """Give a stage's algorithms the events that they missed. A finished stage's too, as they may change layers."""

@@ -179,7 +179,7 @@ def test_token_files_shards_text_and_chat_mix_and_resume(tmp_path, llama, notice
             writer.write({"text": f"paper {number} " * (3 + 9 * (number == 4))})
     sets = {
         "web": {"name": "tokens", "paths": "*.bin", "dtype": "uint16"},
-        "papers": {"name": "streaming", "local": "shards"},
+        "papers": {"name": "streaming", "remote": "shards", "local": "fetched"},
     }
     stages = stage({"web": 1, "papers": 1, "prose": 1, "packed": 1}, "6ba"), stage("papers", "1ba", max_seq_len=16)
     file = curriculum(tmp_path, llama, *stages, sets=sets, save_interval="2ba")
@@ -189,4 +189,14 @@ def test_token_files_shards_text_and_chat_mix_and_resume(tmp_path, llama, notice
         watcher = watched(file)
     texts = map(watcher.state.model.tokenizer.decode, watcher.samples()[:24])
     assert sorted(text[9] for text in texts if text.startswith("<s>paper")) == list("012345")
-    assert any("rows are cut to max_seq_len (96)" in line for line in notices())
+    assert "Dataset papers: 1 of 6 rows are cut to max_seq_len (96)." in notices()
+    assert "Of the data that this process has read so far, 1 of 24 rows are cut to max_seq_len (96)." in notices()
+
+
+def test_a_stream_counts_its_first_rows_in_the_plan_and_all_in_the_log(tmp_path, llama, notices):
+    jsonl(tmp_path / "rows.jsonl", [{"content": "lost"}, {"text": "a" * 94}] * 20)
+    sets = {"stream": {"name": "hf", "data_files": "rows.jsonl", "streaming": True}}
+    file = curriculum(tmp_path, llama, stage("stream", "3ba"), sets=sets)
+    assert "20 of 40 rows are left out, as they have no 'text'" in command("plan", file).output
+    train(file)
+    assert "so far, 12 of 24 rows are left out" in [line for line in notices() if "so far" in line][-1]

@@ -30,8 +30,23 @@ class Counts:
             yield f"{count:,} of {self.rows:,} rows are {fate}.{first}"
 
 
+def notes_on_the_first(counts: Counts) -> list[str]:
+    """Describe the first rows of a dataset that is read only as it trains."""
+    caveat = (
+        f"It is read as it trains, so only its first {counts.rows:,} rows are counted here, and the rest in the log."
+    )
+    return [caveat, *counts.sentences()]
+
+
+def count_if_cut(counts: Counts, length: int, max_seq_len: int, place: str = "") -> None:
+    if length > max_seq_len:
+        counts.add(f"cut to max_seq_len ({max_seq_len:,})", place)
+
+
 class RunningCounts(Counts):
     """For rows that are read only as they train. It logs the 1st, 10th, 100th and so on of each fate."""
+
+    _logged: tuple[str, ...] = ()
 
     def add(self, fate: str, place: str) -> None:
         super().add(fate, place)
@@ -39,5 +54,9 @@ class RunningCounts(Counts):
             self.log()
 
     def log(self) -> None:
-        for sentence in self.sentences():
-            log_info(f"Of the data that this process has read so far, {sentence}", any_rank=True)
+        """Log the counts, unless nothing was read since they last were."""
+        sentences = tuple(self.sentences())
+        if sentences != self._logged:
+            for sentence in sentences:
+                log_info(f"Of the data that this process has read so far, {sentence}", any_rank=True)
+        self._logged = sentences

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Dataset
 
 from composer_ft.curriculum.components import BadArgument, Context, hf_stream, paths
-from composer_ft.curriculum.components.counts import Counts
+from composer_ft.curriculum.components.counts import Counts, count_if_cut, notes_on_the_first
 from composer_ft.curriculum.components.tables import labels as classes
 from composer_ft.curriculum.components.tables.rows import ClassValue, Row
 from composer_ft.curriculum.components.tables.table import Location, Table, locate, table_of_files, table_of_library
@@ -91,8 +91,6 @@ class _Input:
         self.rows = rows
         self.is_stream = is_stream
         self.table = rows if isinstance(rows, Table) else table_of_library(context, rows, location)
-        if is_stream:
-            context.notes.append("A stream is read as it trains, so only the log counts what it leaves out or cuts.")
 
     @property
     def digest(self) -> str:
@@ -102,11 +100,16 @@ class _Input:
 
     def stream(self, encode: EncodeRow) -> Any:
         """Stream what ``encode`` makes of the rows. The first are tried now, so that a mistake shows early."""
+        counts = Counts()
         for row in self.table.first_rows:
+            counts.rows += 1
             try:
-                encode(row, Counts())
+                sample = encode(row, counts)
             except ValueError as error:
                 raise ValueError(f"{row.place}: {error}") from None
+            if sample is not None:
+                count_if_cut(counts, self.context.collate.length_of(sample), self.context.require_length(), row.place)
+        self.context.notes += notes_on_the_first(counts)
         return hf_stream.stream_of_samples(self.rows, self.digest, encode)
 
 
@@ -136,6 +139,8 @@ def _documents(source: _Input, column: str) -> Any:
     if not source.is_stream:
         return text.packed_column(context, source.table, column)
     make = functools.partial(text.tokens_of_rows, DocumentTokenizer.of(context), column)
+    make(source.table.first_rows, counts := Counts())
+    context.notes += notes_on_the_first(counts)
     return hf_stream.stream_of_text(source.rows, source.digest, make, context.require_length())
 
 

@@ -130,6 +130,7 @@ class _Stream(IterableDataset[Any], Digested, ContinuesAcrossEpochs):
         self._rank = dist.get_global_rank()
         self._ranks = dist.get_world_size()
         self._length: int | None = None
+        self.counts = RunningCounts()
         self._seen = 0
         self._waiting: list[Any] = []
         self._loaded: dict[str, Any] | None = None
@@ -159,16 +160,15 @@ class _Stream(IterableDataset[Any], Digested, ContinuesAcrossEpochs):
         self._seen = loaded["seen"]
         self._waiting = list(loaded["waiting"])
         rows = self._source.read_from(loaded["rows"], self._seen)
-        counts = RunningCounts()
         while True:
             while (sample := self._maker.take(self._waiting, self._length)) is not None:
                 yield sample
             if (row := next(rows, None)) is None:
-                counts.log()
+                self.counts.log()
                 return
             self._seen += 1
             if (self._seen - 1) % self._ranks == self._rank:
                 try:
-                    self._maker.add(row, self._waiting, counts)
+                    self._maker.add(row, self._waiting, self.counts)
                 except ValueError as error:
                     raise ValueError(f"{row.place}: {error}") from None

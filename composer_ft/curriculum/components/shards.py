@@ -6,7 +6,10 @@ from typing import Any
 import streaming
 
 from composer_ft.curriculum.components import BadArgument, Context, paths
+from composer_ft.curriculum.components.counts import Counts, count_if_cut, notes_on_the_first
 from composer_ft.utils.parsing import unknown
+
+_SAMPLES_TO_LOOK_AT = 128
 
 
 def dataset(context: Context, local: str | None = None, remote: str | None = None, **options: Any) -> Any:
@@ -29,6 +32,10 @@ def dataset(context: Context, local: str | None = None, remote: str | None = Non
         remote = remote if "://" in remote else str(paths.require_folder(context.folder, remote, "remote"))
         local = local and str(context.folder / local)
     options = {"shuffle": True, "shuffle_seed": context.seed, "num_canonical_nodes": 1, "predownload": 1024, **options}
+    shards = streaming.StreamingDataset(local=local, remote=remote, batch_size=1, **options)
     if context.has_a_built_in_collate:
-        context.notes.append("Shards are read as they train, so only the log counts the samples that are cut.")
-    return streaming.StreamingDataset(local=local, remote=remote, batch_size=1, **options)
+        counts = Counts(rows=min(shards.num_samples, _SAMPLES_TO_LOOK_AT))
+        for index in range(counts.rows):
+            count_if_cut(counts, context.collate.length_of(shards[index]), context.require_length())
+        context.notes += notes_on_the_first(counts)
+    return shards

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from composer_ft.curriculum.components.counts import RunningCounts
+from composer_ft.curriculum.components.counts import RunningCounts, count_if_cut
 from composer_ft.curriculum.components.tables.labels import class_of, legacy_class_of
 from composer_ft.curriculum.components.tokens.documents import DocumentTokenizer, Piece
 from composer_ft.curriculum.components.tokens.sequences import IGNORED
@@ -34,7 +34,7 @@ class ForLanguage:
         if isinstance(rows[0].get("chosen"), Mapping):
             both = self([row[side] for row in rows for side in ("chosen", "rejected")])
             return {key: values.unflatten(0, (-1, 2)) for key, values in both.items()}
-        samples = list(map(self.sample_of, rows))
+        samples = list(map(self._sample_of, rows))
         batch = _empty(self.documents.tokenizer, len(rows), self.max_seq_len)
         batch["labels"] = torch.full_like(batch["input_ids"], IGNORED)
         if any("position_ids" in sample for sample in samples):
@@ -42,13 +42,16 @@ class ForLanguage:
             samples = list(map(_with_positions, samples))
         for place, sample in enumerate(samples):
             self.counts.rows += 1
-            if len(sample["input_ids"]) > self.max_seq_len:
-                self.counts.add(f"cut to max_seq_len ({self.max_seq_len:,})", "")
+            count_if_cut(self.counts, len(sample["input_ids"]), self.max_seq_len)
             for key, values in sample.items():
                 batch[key][place, : len(values)] = values[: self.max_seq_len]
         return batch
 
-    def sample_of(self, row: Any) -> Batch:
+    def length_of(self, row: Any) -> int:
+        """A row's tokens, before it is cut."""
+        return len(self._ids_of(_as_mapping(row)))
+
+    def _sample_of(self, row: Any) -> Batch:
         """A row's columns, at their whole length."""
         row = _as_mapping(row)
         ids = self._ids_of(row)
@@ -104,17 +107,23 @@ class ForClasses:
         batch["labels"] = torch.tensor(list(map(self._class_of, rows)))
         return batch
 
+    def length_of(self, row: Mapping[str, Any]) -> int:
+        """A row's tokens, before it is cut."""
+        return len(self._whole(row)["input_ids"])
+
     def _encoded(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        encoded = self._whole(row)
+        self.counts.rows += 1
+        count_if_cut(self.counts, len(encoded["input_ids"]), self.max_seq_len)
+        if "input_ids" in row or len(encoded["input_ids"]) <= self.max_seq_len:
+            return encoded
+        return dict(self.tokenizer(row["text"], row.get("text_pair"), truncation=True, max_length=self.max_seq_len))
+
+    def _whole(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
         keys = set(row) if isinstance(row, Mapping) else set()
         if not keys & {"label", "labels", "class"} or not keys & {"text", "input_ids"}:
             raise ValueError(f"a sample needs a label, and text or input_ids, but is {row!r:.80}")
-        self.counts.rows += 1
-        texts = row.get("text"), row.get("text_pair")
-        encoded = row if "input_ids" in row else self.tokenizer(*texts, verbose=False)
-        if len(encoded["input_ids"]) <= self.max_seq_len:
-            return encoded
-        self.counts.add(f"cut to max_seq_len ({self.max_seq_len:,})", "")
-        return row if "input_ids" in row else self.tokenizer(*texts, truncation=True, max_length=self.max_seq_len)
+        return row if "input_ids" in row else self.tokenizer(row["text"], row.get("text_pair"), verbose=False)
 
     def _class_of(self, row: Mapping[str, Any]) -> int:
         if not row.keys() & {"label", "labels"}:  # It is the number already, which may look like another's name.

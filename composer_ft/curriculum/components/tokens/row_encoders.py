@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from composer_ft.curriculum.components.counts import Counts
+from composer_ft.curriculum.components.counts import Counts, count_if_cut
 from composer_ft.curriculum.components.tables import labels as classes
 from composer_ft.curriculum.components.tables.rows import ClassValue, Row
 from composer_ft.curriculum.components.tokens.sequences import IGNORED, Example, sequence
@@ -69,8 +69,8 @@ class Classified:
     def _of_ids(self, row: Row, ids: list[int], counts: Counts) -> Example:
         columns = {"input_ids": ids, "token_type_ids": _integers_in(row, "token_type_ids", len(ids))}
         columns = {name: _without_padding(row, values, len(ids)) for name, values in columns.items()}
-        if self.max_seq_len is not None and len(columns["input_ids"]) > self.max_seq_len:
-            counts.add(f"cut to max_seq_len ({self.max_seq_len:,})", row.place)
+        if self.max_seq_len is not None:
+            count_if_cut(counts, len(columns["input_ids"]), self.max_seq_len, row.place)
         return {name: values[: self.max_seq_len] for name, values in columns.items() if values}
 
     def _of_texts(self, row: Row, texts: list[str], counts: Counts) -> dict[str, Any]:
@@ -78,8 +78,8 @@ class Classified:
         if self.max_seq_len is None:
             return dict(zip(("text", "text_pair"), texts, strict=False))
         encoded = self.tokenizer(*texts, verbose=False)
+        count_if_cut(counts, len(encoded["input_ids"]), self.max_seq_len, row.place)
         if len(encoded["input_ids"]) > self.max_seq_len:
-            counts.add(f"cut to max_seq_len ({self.max_seq_len:,})", row.place)
             encoded = self.tokenizer(*texts, truncation=True, max_length=self.max_seq_len)
         return {name: encoded[name] for name in CLASSIFIED_COLUMNS if name in encoded}
 
