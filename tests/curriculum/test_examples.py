@@ -1,5 +1,6 @@
 """The files in ``yamls/``, shortened, with their real models. ``digits.yaml`` runs whole in ``tests/cli``."""
 
+import faulthandler
 import re
 import runpy
 import shutil
@@ -110,6 +111,7 @@ def test_the_file_of_smollm2_runs_with_a_tiny_model(examples, llama):
 
 @pytest.mark.slow
 def test_smollm2_learns_is_killed_in_each_stage_and_at_each_edge_and_answers(examples, tmp_path):
+    faulthandler.cancel_dump_traceback_later()  # It takes longer than any other test may.
     file = examples / "smollm2.yaml"
     overrides = ["cache_dir=cache", "save_interval=5ba", "export=null"]
     test = KillTest(as_script(file, *overrides), tmp_path, timeout=1800)
