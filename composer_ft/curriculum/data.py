@@ -114,8 +114,9 @@ class Data:
         return any(getattr(dataset, "is_packed", False) for dataset in (*self._datasets_of(stage).values(), *evaluated))
 
     def chat_template_of(self, stage: Stage) -> Any:
-        """The Jinja that the stage's conversations are written in, if it has any."""
-        datasets = (self.dataset(name, stage.max_seq_len) for name in stage.data if self._has_conversations([name]))
+        """The Jinja that the stage's conversations are written in, if it has any. Of several, the most used."""
+        names = sorted(stage.shares, key=lambda name: -sum(stage.shares[name]))
+        datasets = (self.dataset(name, stage.max_seq_len) for name in names if self._has_conversations([name]))
         return next(filter(None, (dataset.chat_template for dataset in datasets)), None)
 
     def weighs_targets(self, stage: Stage) -> bool:

@@ -17,6 +17,8 @@ from composer_ft.composer_adapter import parallel
 from composer_ft.curriculum.components.models.preference_loss import LOG_PROBABILITIES, REFERENCE, is_pairs
 from composer_ft.torch_utils.evaluating import without_side_effects
 
+_RATE = re.compile("dropout|layerdrop|jitter")
+
 
 class DPO(Algorithm):
     """Keeps a copy of the weights that can train, and gives each batch of pairs what that copy makes of it.
@@ -98,12 +100,11 @@ class DPO(Algorithm):
             other.copy_(held)
 
 
-def _dropout_rates(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str, float]]:
-    """Many of transformers' layers keep a rate in an attribute, and have no ``Dropout`` for it."""
-    for layer in model.modules():
-        for name, value in vars(layer).items():
-            is_a_rate = (
-                name == "p" if isinstance(layer, torch.nn.Dropout) else re.search("dropout|layerdrop|jitter", name)
-            )
+def _dropout_rates(model: torch.nn.Module) -> Iterator[tuple[Any, str, float]]:
+    """Many of transformers' layers have no ``Dropout``, but keep a rate in an attribute or in their configuration."""
+    configs = {id(config): config for layer in model.modules() if (config := vars(layer).get("config")) is not None}
+    for holder in (*model.modules(), *configs.values()):
+        for name, value in vars(holder).items():
+            is_a_rate = name == "p" if isinstance(holder, torch.nn.Dropout) else _RATE.search(name)
             if is_a_rate and isinstance(value, float) and value > 0:
-                yield layer, name, value
+                yield holder, name, value

@@ -26,6 +26,8 @@ from composer_ft.storage.retry import TransientError, checkpoint_error
 from composer_ft.utils.logging import first_few, log_info
 
 _CHUNK = 4 << 20
+_LOADED_IF_THERE = ("chat_template.jinja", "model.safetensors")
+"""What an earlier export may have left, which transformers would prefer to the new files."""
 _WRAPPERS = ("module.", "model.")
 """Where ``ComposerClassifier`` and ``HuggingFaceModel`` keep the network."""
 
@@ -93,6 +95,10 @@ def write_huggingface(
     with _whole_files_in(folder, "export") as scratch:
         for component in filter(None, (net, model.tokenizer)):
             component.save_pretrained(scratch)
+        stale = [name for name in _LOADED_IF_THERE if not (scratch / name).exists()]
+    if not is_url(folder):
+        for name in stale:
+            Path(folder, name).expanduser().unlink(missing_ok=True)
     log_info(f"Wrote {folder}.")
 
 

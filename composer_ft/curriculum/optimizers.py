@@ -27,7 +27,7 @@ def build_optimizer(
     ``notes`` gets a line for each pattern that matches nothing.
     """
     optimizer: Optimizer
-    if not has_groups(source, component):
+    if not _has_groups(source, component):
         optimizer = build(source, keys, "optimizer", component, model.parameters())
         return optimizer
     arguments = component.arguments
@@ -39,23 +39,26 @@ def build_optimizer(
     return optimizer
 
 
-def has_groups(source: Source, component: Component) -> bool:
+def _has_groups(source: Source, component: Component) -> bool:
     """Whether the file groups the parameters. An optimizer of the user's may have an argument of that name itself."""
     return _KEY in component.arguments and not takes_argument(source, "optimizer", component, _KEY)
 
 
 class BaseRates:
-    """An optimizer's own learning rates, which a stage's ``lr`` replaces. The file's groups keep their ratios."""
+    """An optimizer's own learning rates, which a stage's ``lr`` replaces. A group of the file keeps its ratio."""
 
-    def __init__(self, optimizer: Optimizer, keeps_ratios: bool) -> None:
+    def __init__(self, source: Source, component: Component, optimizer: Optimizer) -> None:
         self._own = [group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups]
-        self._keeps_ratios = keeps_ratios
+        self._base = getattr(optimizer, "defaults", {}).get("lr")
+        given = (component.arguments[_KEY] or []) if _has_groups(source, component) else []
+        first = len(self._own) - len(given)
+        self._with_a_ratio = {first + number for number, group in enumerate(given) if "lr" in group}
 
     def apply(self, optimizer: Optimizer, stage_lr: float | None) -> None:
-        for group, own in zip(optimizer.param_groups, self._own, strict=False):
+        for number, (group, own) in enumerate(zip(optimizer.param_groups, self._own, strict=False)):
             lr = own if stage_lr is None else stage_lr
-            if stage_lr is not None and self._keeps_ratios and own != self._own[0]:
-                lr = stage_lr * (own / self._own[0]) if self._own[0] else own
+            if stage_lr is not None and number in self._with_a_ratio:
+                lr = stage_lr * (own / self._base) if self._base else own
             if lr is not None or "lr" in group:
                 # Copies, as a tensor is filled in place.
                 group.update(lr=copy.deepcopy(lr), initial_lr=copy.deepcopy(lr))
@@ -77,6 +80,8 @@ def _groups(source: Source, keys: Keys, given: Any, model: torch.nn.Module, note
             raise source.error((*keys, number, "match"), f"matches no parameter{earlier}. Names are like {examples}")
         idle = [pattern for pattern in patterns if not any(_matches(own, pattern) for own in names.values())]
         notes += (f"{source.place((*keys, number))}: {pattern!r} matches no parameter." for pattern in idle)
+        if not any(parameter.requires_grad for parameter in matched):
+            notes.append(f"{source.place((*keys, number))}: all of its parameters are frozen.")
         settings = as_numbers({key: value for key, value in group.items() if key != "match"})
         for key, value in settings.items():
             if key in ("lr", "weight_decay") and not (isinstance(value, int | float) and value >= 0):

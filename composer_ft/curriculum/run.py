@@ -24,7 +24,7 @@ from composer_ft.curriculum.early_stop import StageStopper
 from composer_ft.curriculum.evaluation import evaluators
 from composer_ft.curriculum.export import export_finished_run
 from composer_ft.curriculum.lengths import Amount
-from composer_ft.curriculum.optimizers import BaseRates, has_groups
+from composer_ft.curriculum.optimizers import BaseRates
 from composer_ft.curriculum.plan import Plan, PlannedStage
 from composer_ft.curriculum.progress import StageProgress
 from composer_ft.curriculum.trained_template import TrainedTemplate
@@ -115,7 +115,7 @@ class _CurriculumTrainer(Trainer):
             blamed = [key for key in ("save_folder", "precision", "metadata_url") if key in str(error).lower()]
             raise plan.source.error(tuple(blamed[:1]), str(error)) from None
         getattr(plan.model, "finish_building", lambda: None)()
-        self._rates = BaseRates(self.state.optimizers[0], has_groups(plan.source, plan.curriculum.optimizer))
+        self._rates = BaseRates(plan.source, plan.curriculum.optimizer, self.state.optimizers[0])
 
     def train_stages(self, planned_for: Sequence[FitRecord]) -> None:
         plan = self._plan
@@ -192,7 +192,7 @@ class _CurriculumTrainer(Trainer):
         plan = self._plan
         new = plan.stage_optimizer(index, self.state.model)
         if new is not None and stage.optimizer is not None:
-            self._rates = BaseRates(new, has_groups(plan.source, stage.optimizer))
+            self._rates = BaseRates(plan.source, stage.optimizer, new)
         optimizer = new or self.state.optimizers[0]
         self._rates.apply(optimizer, stage.lr)
         return optimizer

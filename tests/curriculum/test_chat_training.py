@@ -269,11 +269,26 @@ def test_dpo_can_stop_early_on_its_own_metric(tmp_path, llama):
     assert watcher.scores[-1][2]["RewardAccuracy"] == 1
 
 
-def test_dpo_turns_off_dropout_that_has_no_layer(tmp_path):
-    folder = save_model(tmp_path / "dropping", attention_dropout=0.5, initializer_range=0.5)
-    watcher = watched(curriculum(tmp_path, folder, stage("pairs", "1ba", loss=DPO)))
-    assert watcher.losses == [pytest.approx(math.log(2), abs=1e-6)]
-    assert watcher.state.model.model.model.layers[0].self_attn.attention_dropout == 0.5
+@pytest.mark.parametrize("kind", ["llama", "falcon"])
+def test_dpo_turns_off_dropout_that_has_no_layer_and_on_again_after_a_restart(tmp_path, kind):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    folder = save_model(tmp_path / "dropping", kind, attention_dropout=0.5, initializer_range=0.5, **sizes)
+    file = curriculum(tmp_path, folder, stage("pairs", "2ba", loss=DPO), stage("talks", "1ba"), save_interval="1ba")
+    whole = watched(file)
+    assert whole.losses[0] == pytest.approx(math.log(2), abs=1e-6)
+    assert logged_until_a_crash(file, 2) == 2
+    train(file, resumed := Watcher())
+    parts.assert_same(resumed.weights, whole.weights)
+    assert resumed.state.model.config.attention_dropout == 0.5
+
+
+def logged_until_a_crash(file, step):
+    def crash():
+        raise parts.Crash
+
+    with pytest.raises(parts.Crash):
+        train(file, watcher := Watcher(), parts.At(step, crash))
+    return len(watcher.losses)
 
 
 def test_pairs_that_differ_only_past_the_cut_and_calls_that_the_template_drops_are_named(tmp_path, llama):
@@ -316,6 +331,16 @@ def test_what_a_template_leaves_out_is_counted(tmp_path, llama):
     sets = {"thinks": {"name": "chat", "data_files": "thinks.jsonl", "template": template}}
     output = command("plan", curriculum(tmp_path, llama, stage("thinks", "1ba"), sets=sets)).output
     assert "1 of 2 rows are shortened or reworded by the chat template" in output
+    result = [*talk("1+1?", "Hm"), {"role": "tool", "content": "two"}, *talk("", "2")[1:]]
+    rows = [
+        {"messages": talk("1+1?", "2"), "tools": [{"name": "add"}]},
+        {"messages": result},
+        {"messages": talk("a", "b")},
+    ]
+    jsonl(tmp_path / "thinks.jsonl", rows)
+    sets["thinks"]["template"] = CHATML.replace("m in messages", "m in messages if m.role != 'tool'")
+    output = command("plan", curriculum(tmp_path, llama, stage("thinks", "1ba"), sets=sets)).output
+    assert "2 of 3 rows are shortened or reworded" in output
 
 
 def test_a_classifiers_stream_is_cut_to_each_stages_length(tmp_path, llama):

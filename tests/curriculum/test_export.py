@@ -22,6 +22,8 @@ MODELS = {
     "LoRA, added tokens, the head saved": {"lora": LORA | {"modules_to_save": ["lm_head"]}, **ADDED},
     "LoRA on both ends": {"lora": {"r": 2, "target_modules": ["embed_tokens", "lm_head"]}},
     "LoRA on the head, added tokens": {"lora": {"r": 2, "target_modules": ["lm_head"]}, **ADDED},
+    "LoRA on the head by a pattern, added tokens": {"lora": {"r": 2, "target_modules": ".*lm_head"}, **ADDED},
+    "LoRA, added tokens and a row": {"lora": LORA | {"trainable_token_indices": [5]}, **ADDED},
     "DoRA": {"lora": LORA | {"use_dora": True}},
 }
 
@@ -106,6 +108,8 @@ def test_a_model_without_a_template_answers_and_stops_as_it_was_taught(tmp_path)
     settings = transformers.GenerationConfig.from_pretrained(tmp_path / "out")
     assert (settings.eos_token_id, settings.repetition_penalty) == ([257, 260], 1.01)
     assert generate.tokenizer.chat_template == template
+    train(file, overrides=["stages.0.data=prose", "stages.0.duration=1ba", f"save_folder={tmp_path / 'other'}"])
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template is None
 
 
 def test_the_template_is_the_one_that_was_trained_with_whatever_comes_after(tmp_path, llama):

@@ -58,3 +58,10 @@ def test_case_does_not_count_and_a_pattern_that_matches_nothing_is_named(tmp_pat
     file = curriculum(tmp_path, llama, stage("talks", "1ba", lr=0.1), optimizer=optimizer)
     assert "optimizer.param_groups.0: '*.bias' matches no parameter." in command("plan", file).output
     assert watched(file).rates == [[0.1, 0.5]]
+
+
+def test_the_ratio_is_to_the_optimizers_rate_also_when_every_parameter_is_in_a_group(tmp_path, llama):
+    groups = [{"match": "*embed*", "lr": 0.001}, {"match": "*", "weight_decay": 0}]
+    optimizer = {"name": "sgd", "lr": 0.1, "param_groups": groups}
+    file = curriculum(tmp_path, llama, stage("talks", "1ba", lr=0.05), optimizer=optimizer)
+    assert watched(file).rates == [pytest.approx([0.0005, 0.05])]

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from composer_ft import ResumeWarning
+from composer_ft.curriculum.components import Context, hf_data
 from composer_ft.curriculum.config.check import load
 from composer_ft.curriculum.plan import build_model
 from tests import parts
-from tests.curriculum.chat_models import TALKS, Watcher, curriculum, jsonl, save_model, watched
+from tests.curriculum.chat_models import TALKS, Watcher, byte_tokenizer, curriculum, jsonl, save_model, watched
 from tests.curriculum.files import command, stage, train
 
 pytestmark = [pytest.mark.older_transformers, pytest.mark.filterwarnings("ignore:.*differ bitwise")]
@@ -61,3 +62,10 @@ def test_new_weights_keep_the_type_of_their_configuration_only_in_edition_1(tmp_
     folder = save_model(tmp_path / "narrow", dtype=torch.bfloat16)
     loaded = load(curriculum(tmp_path, folder, stage("talks", "1ba"), model={"from_scratch": True}))
     assert [build_model(*loaded, edition)[0].model.dtype for edition in (1, 2)] == [torch.bfloat16, torch.float32]
+
+
+def test_edition_1_says_which_labels_it_takes_for_others(tmp_path):
+    (tmp_path / "rows.csv").write_text("text,label\ngood,TRUE\nbad,FALSE\n")
+    context = Context(tmp_path, tmp_path, 0, 8, is_legacy=True, tokenizer=byte_tokenizer(), labels=["TRUE", "FALSE"])
+    assert hf_data.dataset(context, "csv", "rows.csv")[0]["label"] is True
+    assert context.notes[0] == "As the run began so, rows labelled 'TRUE' are trained as 'FALSE'."

@@ -1,5 +1,6 @@
 """The ``hf`` dataset: rows of JSON Lines, CSV, Parquet or the hub, as the samples that the model takes."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -157,6 +158,7 @@ def _classified(source: _Input, label_column: str, texts: dict[str, str], is_tok
     context = source.context
     assert context.labels is not None
     if context.is_legacy:
+        context.notes += _misread_labels(source.table, label_column, context.labels)
         ids = {"input_ids": "input_ids"} if is_tokenised else {}
         return _as_loaded(source, _Picked({"label": label_column, **ids, **texts}))
     _check_order_of_classes(source, label_column)
@@ -167,6 +169,17 @@ def _classified(source: _Input, label_column: str, texts: dict[str, str], is_tok
     if source.is_stream:
         return source.stream(encode)
     return _Classified(context, Examples(context, source.table, ["classified", *settings], encode, CLASSIFIED_COLUMNS))
+
+
+def _misread_labels(table: Table, column: str, labels: list[str]) -> list[str]:
+    """Say which labels edition 1 takes for another class than they name."""
+    found: dict[str, None] = {}
+    for label in (row.get(column) for row in table.first_rows):
+        with contextlib.suppress(ValueError):
+            taken = classes.legacy_class_of(label.number if isinstance(label, ClassValue) else label, labels)
+            if taken != (meant := classes.class_of(label, labels)):
+                found[f"As the run began so, rows labelled {labels[meant]!r} are trained as {labels[taken]!r}."] = None
+    return list(found)
 
 
 def _check_order_of_classes(source: _Input, column: str) -> None:

@@ -111,7 +111,7 @@ class ChatEncoder:
         if isinstance(prompt, str) and self.template is not None:
             counts.add("plain text, which goes into no chat template unless as_messages is true", row.place)
         if not is_whole:
-            counts.add("shortened or reworded by the chat template, as many do with reasoning", row.place)
+            counts.add("shortened or reworded by the chat template, as many do with reasoning or tools", row.place)
 
     def _require_template(self) -> ChatTemplate:
         if self.template is None:

@@ -33,6 +33,7 @@ _FIXED_DATE = (
 It is a macro, as transformers gives a template no function of the caller's.
 """
 _MARKS_ITS_TURNS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_WORD = re.compile(r"[A-Za-z0-9_]+")
 _MARK = "EndOfContent7f3a"
 _EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
@@ -97,7 +98,7 @@ class ChatTemplate:
         if self.lacks_an_end and messages[-1]["role"] == "assistant":
             ids.append(self.tokenizer.eos_token_id)
         answers = [(start, stop + self._end_follows(ids, start, stop)) for start, stop in found]
-        return Tokens(ids, answers, all(said.strip() in text for said in _texts_in(messages)))
+        return Tokens(ids, answers, all(said.strip() in text for said in _texts_in(messages, options.get("tools"))))
 
     @functools.cached_property
     def lacks_an_end(self) -> bool:
@@ -212,12 +213,24 @@ class ChatTemplate:
         return texts[0], spans[0] if spans else []
 
 
-def _texts_in(messages: list[Message]) -> Iterator[str]:
-    """What a template should write as it is. It may put a tool's result in quotes, and respace a block of reasoning."""
+def _texts_in(messages: list[Message], tools: Any) -> Iterator[str]:
+    """What a template should write as it is. It may respace a block of reasoning, and put the rest into JSON."""
+    in_json = [tools, *(message.get("tool_calls") for message in messages)]
     for message in messages:
+        yield from (str(message.get(key) or "") for key in ("reasoning_content", "reasoning", "thinking"))
         if message["role"] in ("system", "user", "assistant"):
             yield from re.split("</?think>", message["content"])
-            yield from (str(message.get(key) or "") for key in ("reasoning_content", "thinking"))
+        else:
+            yield max(_WORD.findall(message["content"]), key=len, default="")
+    for function in (
+        entry.get("function") for entries in in_json for entry in entries or () if isinstance(entry, dict)
+    ):
+        if isinstance(function, dict):
+            arguments = function.get("arguments")
+            values = arguments.values() if isinstance(arguments, dict) else ()
+            yield from _WORD.findall(
+                " ".join([str(function.get("name", "")), *(v for v in values if isinstance(v, str))])
+            )
 
 
 def _overlap(first: str, second: str) -> int:

@@ -1,5 +1,6 @@
 """Add tokens to a tokenizer, and give the network a row for each."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -52,13 +53,21 @@ def lora_arguments(net: Any, tokens: list[int], given: dict[str, Any]) -> dict[s
     head = net.get_output_embeddings()
     names = [name for layer in (embedding, head) for name, module in net.named_modules() if module is layer]
     saved = given.get("modules_to_save") or []
-    targets = given.get("target_modules")
-    taken = (*saved, *(targets if isinstance(targets, list) else ()))
-    free = [name for name in names if not name.endswith(taken)]
-    if not tokens or not free:
+    free = [name for name in names if not _is_among(name, saved) and not _is_among(name, given.get("target_modules"))]
+    is_tied = head is not None and head.weight is embedding.weight
+    if not tokens or not free or (is_tied and free != names and given.get("ensure_weight_tying")):
         return given
-    if head is not None and head.weight is embedding.weight:
-        if free == names[:1]:  # peft would tie the rows to the head, which has an adapter already.
-            return {**given, "modules_to_save": [*saved, *free]}
-        free = free[:1]
-    return {"trainable_token_indices": dict.fromkeys(free, tokens), **given}
+    if is_tied and free == names[:1]:  # peft would tie the rows to the head, which has an adapter already.
+        return {**given, "modules_to_save": [*saved, *free]}
+    own = given.get("trainable_token_indices") or {}
+    rows = dict(own) if isinstance(own, dict) else {names[0]: own}
+    layers = free[:1] if is_tied else free
+    for name in layers:
+        key = next((key for key in rows if _is_among(name, [key])), name)
+        rows[key] = sorted({*rows.get(key, ()), *tokens})
+    return {**given, "trainable_token_indices": rows}
+
+
+def _is_among(name: str, modules: Any) -> bool:
+    """As peft matches a module: by the end of its name in a list, or by all of it with a regular expression."""
+    return bool(re.fullmatch(modules, name)) if isinstance(modules, str) else name.endswith(tuple(modules or ()))
