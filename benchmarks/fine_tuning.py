@@ -23,7 +23,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS = "composer-ft"
 TRL = "TRL"
 TRAIN = {OURS: with_composer_ft, TRL: with_trl}
-BEST = {OURS: Settings(pack=True, length=512), TRL: Settings(pack=True, length=512)}
+BEST = {OURS: Settings(pack=True, length=512), TRL: Settings(2, padding_free=True)}
 OF_BOTH = [
     Settings(),
     Settings(fused=False),
