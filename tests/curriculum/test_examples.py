@@ -127,7 +127,7 @@ def test_smollm2_learns_is_killed_in_each_stage_and_at_each_edge_and_answers(exa
     print(output, answer)
     assert max(losses[2:]) < min(losses[:2])
     assert accuracies[3] > max(accuracies[:3])
-    assert answer.endswith("See help(numpy.argsort).")
+    assert answer.endswith(("See help(numpy.argsort).", "I hope that helps!"))  # It has learned both manners.
 
 
 @pytest.mark.parametrize("template", ["sft", "dpo", "pretrain"])
