@@ -15,7 +15,8 @@ from ruamel.yaml import YAML
 from composer_ft.curriculum.components import Context, hf_data
 from composer_ft.curriculum.components.tables import arrow_files
 from composer_ft.curriculum.components.tables.arrow_files import parquet_rows
-from composer_ft.curriculum.components.tokens import text
+from composer_ft.curriculum.components.tokens import collate, text
+from composer_ft.curriculum.components.tokens.documents import DocumentTokenizer
 from tests.curriculum.chat_models import byte_tokenizer, curriculum, jsonl, watched
 from tests.curriculum.files import command, stage
 
@@ -37,15 +38,19 @@ class Reader:
         return name
 
     def samples(self, files, length=32, labels=None, is_legacy=False, **arguments):
-        known = {"tokenizer": TOKENIZER, "vocabulary": len(TOKENIZER), "collate": list, "is_legacy": is_legacy}
+        known = {"tokenizer": TOKENIZER, "vocabulary": len(TOKENIZER), "is_legacy": is_legacy}
         context = Context(self.place, self.place / "cache", 0, length, labels=labels, **known)
+        for_language = collate.ForLanguage(DocumentTokenizer.of(context), length)
+        context.collate = collate.ForClasses(TOKENIZER, length, labels, is_legacy) if labels else for_language
         built = hf_data.dataset(context, data_files=files, **arguments)
         self.notes = " ".join(context.notes)
         return list(built) if arguments.get("streaming") else [built[index] for index in range(len(built))]
 
     def classified(self, files, labels=("neg", "pos"), **arguments):
         samples = self.samples(files, labels=list(labels), **arguments)
-        return [(decoded(sample["input_ids"]), labels[int(sample["class"][0])]) for sample in samples]
+        return [
+            (sample.get("text") or decoded(sample["input_ids"]), labels[int(sample["class"][0])]) for sample in samples
+        ]
 
     def documents(self, files, **arguments):
         ids = [int(sample["input_ids"]) for sample in self.samples(files, length=1, **arguments)]
