@@ -67,8 +67,8 @@ class Data:
         is_shared = length in (None, self._context.max_seq_len) or self._curriculum.is_a_built_in_stream(name)
         return name if is_shared else f"{name} at {length} tokens"
 
-    def is_stream(self, name: str, length: int | None = None) -> bool:
-        return isinstance(self.dataset(name, length), IterableDataset)
+    def is_stream(self, name: str) -> bool:
+        return isinstance(self.dataset(name), IterableDataset)
 
     def shape_of(self, index: int, needs_tokens: bool) -> Shape:
         """Check a stage's data, and work out how it falls into batches."""
@@ -116,7 +116,7 @@ class Data:
     def chat_template_of(self, stage: Stage) -> Any:
         """The Jinja that the stage's conversations are written in, if it has any. Of several, the most used."""
         names = sorted(stage.shares, key=lambda name: -sum(stage.shares[name]))
-        datasets = (self.dataset(name, stage.max_seq_len) for name in names if self._has_conversations([name]))
+        datasets = (self.dataset(name, stage.max_seq_len) for name in filter(self._curriculum.has_conversations, names))
         return next(filter(None, (dataset.chat_template for dataset in datasets)), None)
 
     def weighs_targets(self, stage: Stage) -> bool:
@@ -191,7 +191,7 @@ class Data:
     def _tokens_in_a_sample(self, name: str, stage: Stage, may_read: bool) -> int:
         """Count the tokens of a sample as Composer will."""
         length = stage.max_seq_len
-        if self._collate(stage.data, length) is not None:
+        if self._context.has_a_built_in_collate or self._has_conversations(stage.data):
             return (length or self._context.max_seq_len or 0) * (2 if stage.is_dpo else 1)
         dataset = self.dataset(name, length)
         title = self.title(name, length)
@@ -202,7 +202,7 @@ class Data:
         return getattr(dataset, "max_seq_len", None) or self._sample_tokens.get(title, 0)
 
     def _has_conversations(self, names: Iterable[str]) -> bool:
-        return any(self._curriculum.kind_of(name) in ("chat", "preferences") for name in names)
+        return any(map(self._curriculum.has_conversations, names))
 
     def _collate(self, names: Iterable[str], length: int | None) -> Any:
         context = self._context

@@ -115,9 +115,8 @@ class _Input:
 
 
 def _prefers_ids(context: Context, table: Table, text_column: str) -> bool:
-    if (
-        context.is_legacy or not context.has_a_built_in_collate
-    ):  # A model of the user's has no batches of rows of any length.
+    # A model of the user's has no batches of rows of any length.
+    if context.is_legacy or not context.has_a_built_in_collate:
         if table.has(text_column) and context.tokenizer is not None:
             context.notes.append(f"Its input_ids are not used, as the tokens are made from {text_column!r}.")
         return text_column not in table.columns

@@ -304,13 +304,16 @@ class Curriculum(_Section):
         """The built-in name, or else the import path, of what builds a dataset."""
         return names.known_name("dataset", self.datasets[dataset].name)
 
+    def has_conversations(self, dataset: str) -> bool:
+        return self.kind_of(dataset) in ("chat", "preferences")
+
     def is_a_built_in_stream(self, dataset: str) -> bool:
         is_streamed = str(self.datasets[dataset].arguments.get("streaming")).lower() in ("true", "yes", "on", "1")
         return self.kind_of(dataset) == "streaming" or (self.kind_of(dataset) == "hf" and is_streamed)
 
     def chat_templates(self) -> list[Any]:
         """The different templates that the datasets name."""
-        conversations = (name for name in self.datasets if self.kind_of(name) in ("chat", "preferences"))
+        conversations = filter(self.has_conversations, self.datasets)
         named = [self.datasets[name].arguments.get("template") for name in conversations]
         return [template for place, template in enumerate(named) if template and template not in named[:place]]
 

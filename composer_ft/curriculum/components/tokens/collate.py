@@ -51,9 +51,8 @@ class ForLanguage:
         """A row's tokens, before it is cut."""
         return len(self._ids_of(_as_mapping(row)))
 
-    def _sample_of(self, row: Any) -> Batch:
+    def _sample_of(self, row: Mapping[str, Any]) -> Batch:
         """A row's columns, at their whole length."""
-        row = _as_mapping(row)
         ids = self._ids_of(row)
         mask = _integers(row["attention_mask"])[: len(ids)] if "attention_mask" in row else torch.ones_like(ids)
         labels = _integers(row["labels"])[: len(ids)] if "labels" in row else ids.masked_fill(mask == 0, IGNORED)
