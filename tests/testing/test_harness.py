@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from tqdm.auto import tqdm
 
 from composer_ft.testing.harness.digests import digest
+from composer_ft.testing.harness.job import Job
 from composer_ft.testing.harness.recorder import KillPoint, read_journal
 from composer_ft.testing.harness.runner import Runner
 
@@ -25,6 +27,18 @@ def test_each_launch_is_killed_at_its_first_due_moment_and_the_last_one_ends(tmp
     assert [launch.codes for launch in launches] == [[-signal.SIGKILL], [-signal.SIGKILL], [0]]
     assert [launch.recorded("number") for launch in launches] == [[0, 1], [0, 1, 2], [0, 1, 2, 3]]
     assert [launch.recorded("killed") for launch in launches] == [[1], [2], []]
+
+
+def test_a_fork_that_is_killed_while_it_draws_a_progress_bar_blocks_no_later_one():
+    def killed_while_drawing(rank):
+        with tqdm.get_lock():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    tqdm(disable=True).close()
+    with Job(killed_while_drawing, 1, None, None) as job:
+        assert job.wait(30) == [-signal.SIGKILL]
+    with Job(lambda rank: tqdm(total=1).close(), 1, None, None) as job:
+        assert job.wait(30) == [0]
 
 
 def test_a_kill_of_one_rank_leaves_the_other_its_grace(tmp_path):

@@ -10,6 +10,7 @@ import random
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 import torchmetrics
 from composer.utils import collect_env
+from tqdm import tqdm
 
 from composer_ft.composer_adapter.internals.state import cache_machine_facts
 from composer_ft.data.shared_memory import remove_stale_segments
@@ -94,6 +96,7 @@ class Job:
                 os.dup2(sys.stdout.fileno(), descriptor)
         # OpenMP's threads do not survive a fork.
         torch.set_num_threads(1)
+        _renew_locks(tqdm, threading.RLock())
         # A real restart does not inherit the RNG state, so a fork must not either.
         random.seed()
         np.random.seed()
@@ -113,6 +116,13 @@ class Job:
             else:
                 torch.distributed.init_process_group("gloo", self._rendezvous.as_uri(), world_size=size, rank=rank)
         self._function(rank)
+
+
+def _renew_locks(bars: type[tqdm], lock: object) -> None:
+    """All forks share tqdm's lock, so one that is killed while it draws would block the parent and each later fork."""
+    bars.set_lock(lock)
+    for subclass in bars.__subclasses__():
+        _renew_locks(subclass, lock)
 
 
 def _free_port() -> int:
