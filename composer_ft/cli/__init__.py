@@ -6,13 +6,29 @@ nor a mistake in a file, nor a look at a run should wait for them.
 
 import click
 
-from composer_ft.cli.curriculum import export, plan, run, schema
+from composer_ft.cli.curriculum import plan, run, schema
 from composer_ft.cli.drill import drill
+from composer_ft.cli.export import export
 from composer_ft.cli.init import init
-from composer_ft.cli.run_folder import prune, report, rewind, status, verify
+from composer_ft.cli.report import report
+from composer_ft.cli.run_folder import prune, rewind, status, verify
+
+_COMMANDS = [
+    init,
+    run,
+    plan,
+    drill,
+    export,
+    schema,
+    status,
+    verify,
+    report,
+    rewind,
+    prune,
+]
 
 
-@click.group(commands=[init, run, plan, drill, export, schema, status, verify, report, rewind, prune])
+@click.group(commands=_COMMANDS)
 @click.version_option(package_name="composer-ft")
 def main() -> None:
     """Train with MosaicML Composer so that the same command, run again, gives the same model."""

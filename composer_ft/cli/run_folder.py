@@ -1,20 +1,17 @@
-"""The commands that work on a run's folder: ``status``, ``report``, ``verify``, ``rewind`` and ``prune``."""
+"""The commands that work on a run's folder: ``status``, ``verify``, ``rewind`` and ``prune``."""
 
 import functools
 import sys
-from pathlib import Path
 
 import click
 
-from composer_ft.attempts.html import page
 from composer_ft.attempts.rewind import rewind as rewind_run
 from composer_ft.attempts.summary import summarize
 from composer_ft.attempts.text import as_text, printable
 from composer_ft.attempts.verify import verify as verify_run
+from composer_ft.cli.arguments import open_folder
 from composer_ft.cli.messages import plain_messages
 from composer_ft.storage import pruning
-from composer_ft.storage.backend import Backend
-from composer_ft.storage.registry import backend_for
 from composer_ft.utils.logging import first_few
 
 _ROWS = 10
@@ -32,29 +29,8 @@ def status(folder: str, as_json: bool) -> None:
 
     Example: composer-ft status runs/spirals
     """
-    found = summarize(_backend(folder))
+    found = summarize(open_folder(folder))
     click.echo(found.to_json() if as_json else as_text(found, _ROWS))
-
-
-@click.command()
-@click.argument("folder")
-@click.argument("destination", type=click.Path(dir_okay=False, path_type=Path), default="report.html")
-@plain_messages()
-def report(folder: str, destination: Path) -> None:
-    """Write a run's status as one HTML page.
-
-    The page draws the fits, attempts and saves over the loss and the learning rate. It has no script and fetches
-    nothing. FOLDER is a save_folder, as a path or a URL. DESTINATION is report.html by default.
-
-    Example: composer-ft report runs/spirals spirals.html
-    """
-    text = page(_backend(folder))
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        destination.write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise click.ClickException(f"Cannot write {destination}: {error.strerror}.") from None
-    click.echo(f"Wrote {destination}.")
 
 
 @click.command()
@@ -79,7 +55,7 @@ def verify(folder: str, load: bool, trust_checkpoints: bool) -> None:
 
         loader = functools.partial(check_whole, trusted=trust_checkpoints)
     are_all_good = True
-    for line, is_good in verify_run(_backend(folder), loader):
+    for line, is_good in verify_run(open_folder(folder), loader):
         click.echo(printable(line))
         are_all_good &= is_good
     sys.exit(0 if are_all_good else 1)
@@ -99,7 +75,7 @@ def rewind(folder: str, new_folder: str, checkpoint: int) -> None:
 
     Example: composer-ft rewind runs/spirals runs/retry --checkpoint 7
     """
-    found = rewind_run(_backend(folder), _backend(new_folder), checkpoint)
+    found = rewind_run(open_folder(folder), open_folder(new_folder), checkpoint)
     click.echo(printable(f"{new_folder} stands at step {found.step:,}, in {found.fit}."))
     click.echo("Run the job with that save_folder.")
 
@@ -116,16 +92,5 @@ def prune(folder: str, keep: int) -> None:
 
     Example: composer-ft prune runs/spirals --keep 2
     """
-    deleted, kept = pruning.prune(_backend(folder), keep)
+    deleted, kept = pruning.prune(open_folder(folder), keep)
     click.echo(f"Checkpoints deleted: {len(deleted):,}. Kept: {first_few(map(str, reversed(kept)), 20)}.")
-
-
-def _backend(folder: str) -> Backend:
-    """Open a folder that the user has typed, or raise a usage error."""
-    try:
-        backend = backend_for(folder)
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
-    if backend.root is not None and backend.root.is_file():
-        raise click.UsageError(f"{folder} is a file. Give the run's save_folder.")
-    return backend

@@ -66,6 +66,23 @@ class FitRecord:
         return f"fit {index + 1}" + (f' ("{self.name}")' if self.name else "")
 
 
+@dataclass(frozen=True)
+class Branch:
+    """Where a run with ``start_from`` came from."""
+
+    run: str
+    """The trunk's folder, as an absolute path or a URL."""
+    checkpoint: int
+    step: int
+    """That checkpoint's batch on the trunk's run clock."""
+    stage: str | None
+    """The name of the fit that it is in, or at the end of."""
+    weights_only: bool
+    """Whether the branch took the weights alone. Its clock then starts at 0, and it has none of the trunk's records."""
+    asked: dict[str, Any]
+    """The ``start_from`` that led there."""
+
+
 @dataclass
 class Ledger:
     """The fits of a run so far, in the order of the script's calls, and what holds for all of them."""
@@ -89,6 +106,15 @@ class Ledger:
     """
     archived: str | None = None
     """In a checkpoint of a run with many fits: the file in ``fits/`` that leads to the records before these."""
+
+    branch: Branch | None = None
+    inherited: int = 0
+    """How many of the first records are the trunk's. The script calls only the fits after them."""
+
+    @property
+    def own_records(self) -> list[FitRecord]:
+        """The records of the fits that the script calls."""
+        return self.records[self.inherited :]
 
     @property
     def budget(self) -> Span | None:
@@ -132,5 +158,7 @@ def _decode(kind: Any, values: dict[str, Any]) -> Any:
             value = Stamp(**value)
         elif member.type in (Span, Span | None) and value is not None:
             value = Span(**value)
+        elif member.type == Branch | None and value is not None:
+            value = Branch(**value)
         decoded[member.name] = value
     return kind(**decoded)
