@@ -82,7 +82,7 @@ class Session:
     def starting(self) -> Iterator[None]:
         """Surround the trainer's constructor. The lock comes first, so that the checkpoint found stays the newest."""
         try:
-            with self._recording_errors(), self.watchdog.watching():
+            with self.watching():
                 self.monitor.open(self.manager.backend, self.coordinator)
                 self.attempt.update()
                 self._try_lock()
@@ -96,11 +96,30 @@ class Session:
             self.monitor.close()
             raise
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Surround work whose error or hang ends the attempt."""
+        with self._recording_errors(), self.watchdog.watching():
+            yield
+
     def refuse_if_checkpoints_are_gone(self) -> None:
         """Call it if ``autoresume`` has found nothing to resume."""
         found = self._earlier_attempts()
         if found and not self.manager.has_moved_on("Reading the folder"):
             earlier.refuse_if_checkpoints_are_gone(found, self.manager.name)
+
+    def require_lock(self) -> None:
+        """Raise ``Preempted`` unless this process alone has the run, and knows its newest checkpoint."""
+        if holder := self._try_lock():
+            reason = f"{self.manager.name} is in use by {holder}"
+        elif self.manager.has_moved_on("Reading the folder"):
+            reason = f"another process has saved to {self.manager.name} since this trainer was built"
+        else:
+            return
+        self.attempt.update(refused=not self._has_trained)
+        log_info(f"Nothing is trained, as {reason}. Run the same command again once that one has ended.")
+        self.monitor.ignore_signals()
+        raise Preempted(reason)
 
     @contextlib.contextmanager
     def fit(self, state: FitState) -> Iterator[None]:
@@ -109,12 +128,12 @@ class Session:
         Raises:
             Preempted: Another process has the run, or this one was asked to stop.
         """
-        with self._recording_errors(), self.watchdog.watching():
+        with self.watching():
             self._fits += 1
             self.coordinator.use_channel(f"composer_ft/{self.attempt.name}/{self._fits}")
             # Without a lock, an old copy of the job may have saved on its way out since this one looked.
             if not self.lock.is_acquired or (self.manager.backend.root is None and self._fits == 1):
-                self._require_lock()
+                self.require_lock()
             if not self.attempt.is_running:
                 self.attempt.update(status="running", reason=None, refused=False, restartable=False)
             with self._check.around_a_fit(), self.monitor.deferring(state.bytes_to_save), self._saving(state):
@@ -421,18 +440,6 @@ class Session:
 
     def _try_lock(self) -> str | None:
         return self.lock.acquire(self.attempt.identity, on_acquired=self.attempt.mark_killed)
-
-    def _require_lock(self) -> None:
-        if holder := self._try_lock():
-            reason = f"{self.manager.name} is in use by {holder}"
-        elif self.manager.has_moved_on("Reading the folder"):
-            reason = f"another process has saved to {self.manager.name} since this trainer was built"
-        else:
-            return
-        self.attempt.update(refused=not self._has_trained)
-        log_info(f"Nothing is trained, as {reason}. Run the same command again once that one has ended.")
-        self.monitor.ignore_signals()
-        raise Preempted(reason)
 
     def _prepare_to_write(self, step: int) -> None:
         """Only once a fit trains, from ``step``: a script that replays or evaluates may have no right to write."""

@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import inspect
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -17,7 +17,7 @@ from composer_ft.callbacks.fit_tracker import FitTracker
 from composer_ft.callbacks.preemption import Preemption, monitor_among
 from composer_ft.checkpoint.save_policy import SaveReason
 from composer_ft.composer_adapter import arguments, import_checkpoint, parallel, ranks
-from composer_ft.composer_adapter.clock import parse_total, to_timestamp
+from composer_ft.composer_adapter.clock import parse_total, to_span, to_timestamp
 from composer_ft.composer_adapter.compat import savers, used_folder
 from composer_ft.composer_adapter.compat.extra_saves import ExtraSaves
 from composer_ft.composer_adapter.compat.load_path import LoadPath
@@ -35,12 +35,17 @@ from composer_ft.composer_adapter.loggers.backend import RunContext
 from composer_ft.composer_adapter.loggers.logs import Logs, any_records
 from composer_ft.composer_adapter.restore import restore_for_inference
 from composer_ft.composer_adapter.save_interval import Interval, IsDue, parse_interval
+from composer_ft.composer_adapter.trunk import Trunk
 from composer_ft.data.shared_memory import remove_stale_segments
 from composer_ft.errors import CheckpointError, ResumeError
+from composer_ft.ledger.branching import Resumes
 from composer_ft.ledger.config_diff import allowed_keys
+from composer_ft.ledger.records import FitRecord
 from composer_ft.ledger.resume_plan import Rules
+from composer_ft.ledger.time import Span
 from composer_ft.preemption.deadline import parse_limit
 from composer_ft.session import NullSession, Session
+from composer_ft.storage import branching
 from composer_ft.storage.retry import asking_for_a_restart
 from composer_ft.utils.logging import log_info, warn
 
@@ -52,7 +57,7 @@ class Trainer(HookedTrainer):
     """A drop-in ``composer.Trainer``: run the same script again, and get the same model.
 
     After a restart the script runs from its top. Each finished ``fit()`` loads its own end and returns,
-    and the interrupted one resumes from the newest good checkpoint. The constructor loads no checkpoint.
+    and the interrupted one resumes from the newest good checkpoint. The constructor loads none of them.
 
     Example:
         >>> trainer = Trainer(model=model, optimizers=optimizer, run_name="demo",
@@ -63,6 +68,9 @@ class Trainer(HookedTrainer):
     Args:
         total_duration: The budget of the whole run, and the horizon of ``over_run``. A restart may omit it.
         allow_changes: What may differ from the saved run, such as ``["duration", "lr"]``.
+        start_from: Begin at a checkpoint of another run: its folder, or ``{"run": folder, "step": 4000}``. In place
+            of ``step`` it takes ``stage``, the name of a fit, or ``checkpoint``.
+            With ``"weights_only": True`` the optimizer, the clock and the data begin anew.
         keep_fit_ends: Keep and replay each fit's last checkpoint, so that the code between fits sees the right weights.
         trust_checkpoints: Load checkpoints without restriction, which can run code from them.
         save_on_exception: After an error in the loader, the forward or the backward pass, save the last completed step.
@@ -97,6 +105,7 @@ class Trainer(HookedTrainer):
         *,
         total_duration: int | str | Time | None = None,
         allow_changes: Iterable[str] | None = None,
+        start_from: str | os.PathLike[str] | Mapping[str, Any] | None = None,
         keep_fit_ends: bool = True,
         trust_checkpoints: bool = False,
         save_on_exception: bool = False,
@@ -132,7 +141,9 @@ class Trainer(HookedTrainer):
         self._tracker.set_total(parse_total(total_duration))
         _note_spinning(spin_dataloaders)
 
-        session, manager, is_save_due = _open_session(given, kwargs, callbacks, allowed)
+        start = arguments.start_from(given)
+        resumes_trunk = self._resumes_trunk(kwargs.get("max_duration"))
+        session, manager, is_save_due = _open_session(given, kwargs, callbacks, allowed, resumes_trunk)
         self._session = session
         self._manager = manager
         rules = replace(self._rules, allowed=allowed, run=self._rules.run if manager is None else manager.name)
@@ -151,6 +162,8 @@ class Trainer(HookedTrainer):
             is_restart = manager is not None and autoresume and manager.open(True, load_path.is_given)
             if isinstance(session, Session) and autoresume and not is_restart:
                 session.refuse_if_checkpoints_are_gone()
+            if isinstance(session, Session) and start is not None:
+                _begin_branch(session, start, is_restart, self._tracker.given_total)
             is_used = manager is not None and not autoresume and manager.holds_checkpoints()
             if manager is not None:
                 if kwargs.get("seed") is None:
@@ -166,7 +179,7 @@ class Trainer(HookedTrainer):
             options = (is_save_due, self._strict, is_invariant)
             self._runner = FitRunner(self.state, self._tracker, session, manager, *options)
             loaded_rng = self._take_loaded_rng()
-            if manager is not None and is_restart:
+            if manager is not None and (is_restart or start is not None):
                 self._resume_run(manager, load_path)
             else:
                 origin = load_path.origin(self.state, loaded_rng)
@@ -181,6 +194,7 @@ class Trainer(HookedTrainer):
         if manager is not None:
             self._logs.guard(self.logger.destinations)
             _note_storage(manager, self.logger.destinations)
+        self._take_over_from_trunk()
 
     @property
     def replaying(self) -> bool:
@@ -328,11 +342,30 @@ class Trainer(HookedTrainer):
         else:
             self._extra_saves.save(self.state)
 
+    def _resumes_trunk(self, max_duration: Any) -> Resumes:
+        """A script with the ``max_duration`` of the trunk's first fit is the trunk's script, and resumes that."""
+        end = None if max_duration is None else to_span(Time.from_input(max_duration, "ep"))
+
+        def resumes(record: FitRecord) -> bool:
+            return record.target == end and not record.run_start.batch
+
+        return resumes
+
+    def _take_over_from_trunk(self, may_continue_data: bool = True) -> None:
+        session = self._session
+        if isinstance(session, Session) and self._tracker.ledger.branch is not None:
+            trunk = Trunk(self._tracker, self._runner.fit_state, session.manager, session.coordinator)
+            with session.watching():
+                trunk.take_over(self, self._scheduler_setup(), self._strict, may_continue_data)
+            mute_loggers(self, self.replaying)
+
     def _call_fit(self, optimizers: Optimizer | Sequence[Optimizer] | None, kwargs: dict[str, Any]) -> None:
         state = self.state
         tracker = self._tracker
         backend = None if self._manager is None else self._manager.backend
-        savers.before_fit(state, backend, tracker.is_open, self._autoresume and not tracker.position)
+        savers.before_fit(
+            state, backend, tracker.is_open, self._autoresume and tracker.position == tracker.ledger.inherited
+        )
         self._runner.before_call(has_duration=kwargs.get("duration") is not None)
         if optimizers is not None:
             self._replace_optimizer(optimizers, kwargs)
@@ -372,7 +405,11 @@ def _find_or_add_tracker(callbacks: list[Callback]) -> LedgerTracker:
 
 
 def _open_session(
-    given: dict[str, Any], kwargs: dict[str, Any], callbacks: list[Callback], allowed: frozenset[str]
+    given: dict[str, Any],
+    kwargs: dict[str, Any],
+    callbacks: list[Callback],
+    allowed: frozenset[str],
+    resumes_trunk: Resumes,
 ) -> tuple[Session | NullSession, ImportingManager | None, IsDue]:
     """Connect the ranks, and make what saves. It completes Composer's ``kwargs`` and the ``callbacks``."""
     saves_by_itself = arguments.saves_by_itself(given, has_preemption=monitor_among(callbacks) is not None)
@@ -389,13 +426,24 @@ def _open_session(
 
     arguments.check_save_names(given)
     kwargs["run_name"] = arguments.run_name(kwargs.get("run_name"), must_be_stable=given["autoresume"])
-    manager = arguments.checkpoint_manager(given, kwargs["run_name"], coordinator)
+    manager = arguments.checkpoint_manager(given, kwargs["run_name"], coordinator, resumes_trunk)
     if monitor_among(callbacks) is None:
         callbacks.append(Preemption())
     monitor = monitor_among(callbacks)
     assert monitor is not None
     options = (allowed, given["save_on_exception"], hang_timeout, most_attempts, dist_timeout)
     return Session(manager, policy, monitor, coordinator, *options), manager, is_save_due
+
+
+def _begin_branch(session: Session, start: branching.StartFrom, is_restart: bool, total: Span | None) -> None:
+    manager = session.manager
+    if is_restart:
+        ledger = manager.ledger()
+        branching.check_unchanged(start, None if ledger is None else ledger.branch, manager.name)
+        return
+    session.require_lock()
+    manager.branch(start, total)
+    manager.open()
 
 
 def _note_storage(manager: ImportingManager, loggers: Iterable[LoggerDestination]) -> None:

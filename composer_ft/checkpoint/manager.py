@@ -18,7 +18,10 @@ from composer_ft.checkpoint.options import SaveOptions
 from composer_ft.checkpoint.snapshot import Snapshot
 from composer_ft.checkpoint.state.parameters import parameters_of
 from composer_ft.errors import CheckpointError
-from composer_ft.ledger.records import Ledger
+from composer_ft.ledger.branching import as_the_script_begins
+from composer_ft.ledger.records import TRUNKS_CHECKPOINT, Ledger
+from composer_ft.ledger.time import Span
+from composer_ft.storage import branching
 from composer_ft.storage.background import SaveFuture
 from composer_ft.storage.commit import Overtaken
 from composer_ft.storage.manifest import Damaged, Manifest
@@ -64,11 +67,11 @@ class CheckpointManager:
     def ledger(self) -> Ledger | None:
         """A copy of the latest checkpoint's ledger."""
         latest = self.latest()
-        return None if latest is None else self.store.ledger(latest)
+        return None if latest is None else as_the_script_begins(self.store.ledger(latest), self.options.resumes_trunk)
 
     def newest_in_words(self) -> str:
         """A sentence on what a restart would resume from."""
-        if (ledger := self.ledger()) is None:
+        if (ledger := self.ledger()) is None or not ledger.records:
             return "There is no checkpoint."
         return f"The newest checkpoint is of batch {ledger.records[-1].now.batch:,}."
 
@@ -76,6 +79,16 @@ class CheckpointManager:
     def replaces_a_run(self) -> bool:
         """Whether the checkpoints in the folder are another run's, which the first commit abandons."""
         return self.latest() is None and self.store.next_number > 1 and not self.store.keeps_earlier
+
+    @property
+    def stands_on_the_trunk(self) -> bool:
+        """Whether the latest checkpoint is a branch's copy of its trunk's."""
+        latest = self.latest()
+        return latest is not None and latest.number == TRUNKS_CHECKPOINT and latest.ledger.get("branch") is not None
+
+    def branch(self, start: branching.StartFrom, total_duration: Span | None) -> None:
+        """Begin a branch in an empty folder, which ``open`` then finds like any run."""
+        self._patient.broadcast("Copying the trunk", lambda: branching.copy(start, self.store, total_duration))
 
     def open(self, replays: bool = False, loads_another_first: bool = False) -> bool:
         """Find the newest good checkpoint, and say whether there is one.
@@ -86,7 +99,8 @@ class CheckpointManager:
 
         def keep(manifest: Manifest) -> Keep:
             earlier = (record["checkpoint"] for record in manifest.ledger["records"][:-1])
-            fit_ends = manifest.ledger.get("archived") or any(earlier)
+            is_past_a_trunk = manifest.ledger.get("branch") and manifest.number > TRUNKS_CHECKPOINT
+            fit_ends = manifest.ledger.get("archived") or any(earlier) or is_past_a_trunk
             if not (loads_another_first or (replays and fit_ends and self.options.keep_fit_ends)):
                 return Keep.IN_MEMORY
             # A local file that is needed only later stays in the system's cache, and takes no memory from the run.

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from composer_ft.ledger.branching import Resumes
 from composer_ft.ledger.time import Stamp
 from composer_ft.storage.retention import Retention
 
@@ -28,3 +29,5 @@ class SaveOptions:
     """Whether training continues while a checkpoint is written."""
     allow_nonfinite: tuple[str, ...]
     """Patterns for the names of the weights that need not be finite."""
+    resumes_trunk: Resumes
+    """For a branch that has not saved yet."""

@@ -117,11 +117,11 @@ def plan(file: Path, overrides: tuple[str, ...]) -> None:
 
     Example: composer-ft plan spirals.yaml global_train_batch_size=128
     """
-    from composer_ft.curriculum import edits
+    from composer_ft.curriculum import branch, edits
     from composer_ft.curriculum.config.check import load
 
     source, curriculum = load(file, overrides)
-    ledger = edits.saved_ledger(curriculum)
+    curriculum, ledger = branch.starting_point(source, curriculum)
     edits.check(source, curriculum, ledger)  # Before the slow imports.
     from composer_ft.curriculum.display import show
     from composer_ft.curriculum.dry_run import dry_run

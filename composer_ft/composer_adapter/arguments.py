@@ -16,7 +16,9 @@ from composer_ft.composer_adapter.clock import to_timestamp
 from composer_ft.composer_adapter.compat import savers
 from composer_ft.composer_adapter.import_checkpoint import ImportingManager
 from composer_ft.composer_adapter.internals.trainer import generate_run_name
+from composer_ft.ledger.branching import Resumes
 from composer_ft.ledger.time import Stamp
+from composer_ft.storage import branching
 from composer_ft.storage.manifest import stays_inside
 from composer_ft.storage.retention import Retention
 from composer_ft.torch_utils.distributed import TorchCoordinator
@@ -88,7 +90,9 @@ def check_save_names(given: dict[str, Any]) -> None:
             raise ValueError(f"{name!r} cannot be the name of a checkpoint inside the save_folder.")
 
 
-def checkpoint_manager(given: dict[str, Any], run_name: str, coordinator: TorchCoordinator) -> ImportingManager:
+def checkpoint_manager(
+    given: dict[str, Any], run_name: str, coordinator: TorchCoordinator, resumes_trunk: Resumes
+) -> ImportingManager:
     """Make the manager of the ``save_folder``."""
     folder = str(given["save_folder"])
     every = str(given["keep_every"]) if isinstance(given["keep_every"], Time) else given["keep_every"]
@@ -103,6 +107,7 @@ def checkpoint_manager(given: dict[str, Any], run_name: str, coordinator: TorchC
         trusted=given["trust_checkpoints"],
         in_background=given["save_in_background"],
         allow_nonfinite=tuple(map(str, ensure_tuple(given["allow_nonfinite"]))),
+        resumes_trunk=resumes_trunk,
     )
     names_taken = savers.names_taken(ensure_tuple(given["callbacks"]), folder, options.filename)
     return ImportingManager(options, coordinator, names_taken)
@@ -132,6 +137,20 @@ def as_hparams(named: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     # Composer would log only the class of these.
     as_text = Time | datetime.timedelta | os.PathLike
     return {name: str(value) if isinstance(value, as_text) else value for name, value in values.items()}
+
+
+def start_from(given: dict[str, Any]) -> branching.StartFrom | None:
+    """Check ``start_from``, before anything is written."""
+    if given["start_from"] is None:
+        return None
+    start = branching.StartFrom.parse(given["start_from"])
+    if not given["autoresume"] or given["save_folder"] is None:
+        raise ValueError("start_from needs a save_folder of the branch's own, and autoresume=True.")
+    if given.get("load_path") is not None:
+        raise ValueError("start_from and load_path both say where the run begins. Give one of them.")
+    folder = format_name_with_dist(str(given["save_folder"]), run_name(given.get("run_name"), must_be_stable=True))
+    branching.check_apart(start, folder)
+    return start
 
 
 def run_name(given: str | None, must_be_stable: bool) -> str:

@@ -1,7 +1,7 @@
 """Track where a run stands in its data, and give Composer the batches from there."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -10,7 +10,9 @@ from composer.core import DataSpec, State
 from torch.utils.data import DataLoader
 
 from composer_ft.composer_adapter.clock import epoch_length, to_stamp, to_timestamp
+from composer_ft.data import tally
 from composer_ft.data.cursors.base import Cursor, EpochDiffers
+from composer_ft.data.cursors.finished import FinishedCursor, FinishedData
 from composer_ft.data.cursors.replay import start_persistent_workers
 from composer_ft.data.cursors.seek import SeekCursor, in_microbatches
 from composer_ft.data.cursors.streaming import StreamingCursor
@@ -46,13 +48,15 @@ class DataPosition:
         self._names_of: Callable[[Any], dict[str, str]] = cache_by_identity(lambda dataset: {})
         self._left: dict[str, dict[str, Any]] = {}
         """By name, the cursors of stateful loaders as earlier fits left them. A later fit may use one again."""
-        self._tally: dict[str, int] = {}
+        self._tally: tally.Tally = {}
         self._taken: Counter[Any] = Counter()
         self._implicit = ImplicitState(graph, device)
         """Of the loaders of all fits so far, those of evaluators too."""
         self._of_this_fit: list[ImplicitState] = []
         self._prefix = ""
         """Under which the objects of this fit's training loader are saved."""
+        self._carried: tuple[str, ...] = (_BY_NAME,)
+        """The prefixes of saved objects that a later fit may still build."""
         self._follows_a_checkpoint = False
 
     @property
@@ -81,8 +85,32 @@ class DataPosition:
         """Save the state of ``dataset`` under its name, and not under the first fit that happens to have it."""
         self._implicit.add(dataset, f"{_BY_NAME}{name}./")
 
-    def begin_fit(self, state: State, spec: DataSpec, index: int, is_same_pass: bool, stops: Collection[int]) -> None:
-        """Switch to the loaders in ``state``. ``stops`` has the ids of objects that are no data, such as the model."""
+    def note_plain_use(self, use: tally.PlainUse) -> None:
+        """Call it after a fit on one of the mixtures' sources alone, whether it has trained or was skipped."""
+        tally.add(self._tally, use)
+
+    def begin_trunk(self, stand_in: FinishedData, fits: int) -> None:
+        """Take the place of the last of a trunk's ``fits``, none of whose loaders a branch has built."""
+        self._carried = (_BY_NAME, *(f"{index}/" for index in range(fits)))
+        self._prefix = f"{fits - 1}/stand-in/"
+        self._of_this_fit = [self._implicit.add(stand_in, self._prefix)]
+        self._cursor = FinishedCursor(stand_in)
+        self._name = self._next_name or str(fits - 1)
+
+    def forget(self, name: str) -> None:
+        """Have the stream of this name begin at its start."""
+        self._left.pop(name, None)
+        if name == self._name:
+            self._cursor = FinishedCursor(self.cursor.loader)
+
+    def begin_fit(
+        self, state: State, spec: DataSpec, index: int, is_same_pass: bool, stops: Collection[int], alike: Sequence[int]
+    ) -> None:
+        """Switch to the loaders in ``state``.
+
+        ``stops`` has the ids of objects that are no data, such as the model. ``alike`` has the fits of a trunk that
+        had the same data, whose loaders these stand for.
+        """
         assert state.dataloader is not None
         loader = state.dataloader
         left = None if self._cursor is None else self._cursor.save()
@@ -99,6 +127,11 @@ class DataPosition:
         self._cursor = cursor_for(loader, self._of_this_fit[0], self._tally, self._taken)
         names = self._names_of(dataset_of(loader))
         self._name = self._next_name or names.setdefault(repr(batching(loader)), str(index))
+        if self._next_name is None:
+            for earlier in alike:
+                self._implicit.take_up(f"{earlier}/", f"{index}/")
+                if str(earlier) in self._left:
+                    self._left[self._name] = self._left.pop(str(earlier))
         # Not verified, as the script may well change a transform between two fits.
         self._cursor.restore(left if is_same_pass else self._left.get(self._name), verify=False)
 
@@ -119,7 +152,7 @@ class DataPosition:
             problems = self._implicit.set_state(state["held"])
             if gone := [key.removeprefix(self._prefix) for key in self._implicit.unbuilt(state["held"], self._prefix)]:
                 log_info(f"The script no longer builds these, so their saved state is left out: {first_few(gone)}.")
-        self._implicit.keep_unbuilt(state["held"], _BY_NAME)
+        self._implicit.keep_unbuilt(state["held"], self._carried)
         self._left = dict(state["left"])
         self._tally = dict(state["tally"])
         self._cursor = cursor_for(self.cursor.loader, self._of_this_fit[0], self._tally, self._taken)

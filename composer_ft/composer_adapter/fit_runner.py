@@ -226,7 +226,8 @@ class FitRunner:
         stops = self._objects.see_fit(state, position)
         self._first_pass = FirstPass(self._objects.model)
         is_same_pass = not self._tracker.call.new_loader
-        self._data.begin_fit(state, internals.train_data_spec(trainer), position, is_same_pass, stops)
+        alike = self._tracker.trunks_fits_alike()
+        self._data.begin_fit(state, internals.train_data_spec(trainer), position, is_same_pass, stops, alike)
         self._objects.see_hooks([*state.algorithms, *state.callbacks], stops)
         last_fit = self._last_fit_of.get(state.optimizers[0], position)
         self._last_fit_of[state.optimizers[0]] = position
@@ -301,7 +302,9 @@ class FitRunner:
         self._tracker.finish(state, self._session.save_fit_end(self._tracker.finished_record(state)))
 
     def _begin_restore(self, trainer: composer.Trainer, plan: ResumePlan, snapshot: Snapshot, source: str) -> Restore:
-        restore = Restore(self._state, trainer.logger, snapshot, plan, self._objects, source, self._strict)
+        is_the_trunks = self._manager is not None and self._manager.stands_on_the_trunk
+        options = (source, self._strict, is_the_trunks)
+        restore = Restore(self._state, trainer.logger, snapshot, plan, self._objects, *options)
         self._coordinator.all_gather(_RESTORING, lambda: restore.begin(self._tracker))
         return restore
 

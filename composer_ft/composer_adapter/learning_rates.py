@@ -20,6 +20,7 @@ SCHEDULED_KEYS = (*LEARNING_RATE_KEYS, "momentum", "betas")
 PARAMETER_KEYS = ("params", "param_names")
 KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
 _NOT_A_SETTING = object()
+_STEPPED_FIRST = r"Detected call of `lr_scheduler\.step\(\)`"
 
 
 def learning_rate_of(group: Mapping[str, Any]) -> float | None:
@@ -90,13 +91,20 @@ def with_edits(settings: Groups, before: Groups, after: Groups, keep: Collection
 def advance_schedulers(state: State, steps: Sequence[int]) -> None:
     """Step native schedulers up to their recorded count. Composer's own read the clock and need no stepping."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)`")
+        warnings.filterwarnings("ignore", _STEPPED_FIRST)
         for position, scheduler in enumerate(state.schedulers):
             wanted = steps[min(position, len(steps) - 1)] if steps else scheduler.last_epoch
             if scheduler_function(scheduler) is not None:
                 scheduler.last_epoch = wanted
             for _ in range(wanted - scheduler.last_epoch):
                 scheduler.step()
+
+
+def step_schedulers(state: State) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _STEPPED_FIRST)
+        for scheduler in state.schedulers:
+            scheduler.step()
 
 
 def factors(state: State) -> list[float]:

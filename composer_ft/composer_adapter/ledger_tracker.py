@@ -12,19 +12,31 @@ from composer.utils import dist
 
 from composer_ft.composer_adapter import clock, learning_rates
 from composer_ft.composer_adapter.clock import Reading, to_span, to_stamp, to_time, to_timestamp
-from composer_ft.composer_adapter.fit_config.describe import describe_fit
+from composer_ft.composer_adapter.fit_config.describe import describe_fit, describe_without_data
 from composer_ft.composer_adapter.fit_config.setting_watch import SettingWatch
 from composer_ft.composer_adapter.internals.timing import iteration_length
 from composer_ft.composer_adapter.own_callbacks import OwnCallback
 from composer_ft.composer_adapter.resumed_schedule import ResumedSchedule
+from composer_ft.data.cursors.finished import FinishedData
 from composer_ft.data.identity import global_batch_size, is_same_for_any_ranks
 from composer_ft.data.position import is_same_pass
 from composer_ft.errors import Preempted, ResumeError, StaleWeightsError
-from composer_ft.ledger.config_diff import Config
+from composer_ft.ledger.config_diff import Config, compare
 from composer_ft.ledger.records import FitRecord, Ledger
-from composer_ft.ledger.resume_plan import Action, FitRequest, ResumePlan, Rules, budget_spent, plan_fit, resolve_total
+from composer_ft.ledger.resume_plan import (
+    Action,
+    FitRequest,
+    ResumePlan,
+    Rules,
+    budget_spent,
+    plan_fit,
+    plan_trunk,
+    resolve_total,
+)
 from composer_ft.ledger.time import Span, Stamp
 from composer_ft.utils.logging import first_few, log_info, warn
+
+_MOVE_THE_DATA = {"batch_size", "data", "workers"}
 
 
 class Phase(enum.Enum):
@@ -115,7 +127,8 @@ class LedgerTracker:
     @property
     def replaying(self) -> bool:
         """Whether the script has yet to reach a fit that is recorded."""
-        return not self.is_read_only and self.position + self.is_open < len(self.ledger.records)
+        ahead = max(self.position + self.is_open, self.ledger.inherited)
+        return not self.is_read_only and ahead < len(self.ledger.records)
 
     def set_total(self, total: Span | None) -> None:
         """Take the ``total_duration`` that the trainer was given, if any."""
@@ -193,6 +206,33 @@ class LedgerTracker:
         self._schedule.note_plan(state, plan, self.call, self.position)
         self.phase = Phase.CALLED
         return plan
+
+    def plan_trunk(self, state: State, more_setup: Config) -> ResumePlan:
+        """As ``plan``, for the last fit of a branch's trunk, which the script does not call."""
+        self.position = self.ledger.inherited - 1
+        groups = learning_rates.settings_of(state.optimizers[0].param_groups)
+        setup = self._completed(describe_without_data(state, groups, with_structure=True), state, True, more_setup)
+        end = self.record.target if state.max_duration is None else to_span(state.max_duration)
+        self.call = FitRequest(None, self.record.start, end, False, None, None, setup, groups)
+        plan = plan_trunk(self.ledger, self.call)
+        self._schedule.note_plan(state, plan, self.call, self.position)
+        return plan
+
+    def leave_trunk(self, state: State, record: FitRecord, data: FinishedData, has_weights: bool) -> None:
+        """As ``finish``, with the ``record`` as the trunk had it."""
+        self.finish(state, record, has_weights)
+        self.phase = Phase.BETWEEN_FITS
+        self._last_loader = data
+        self._schedule = ResumedSchedule()  # What a branch changes is no allowed change, and needs no warning.
+
+    def note_trunks_weights(self, are_loaded: bool) -> None:
+        """For a branch that takes only the weights."""
+        self.has_weights = are_loaded
+
+    def trunks_fits_alike(self) -> list[int]:
+        """The fits of the trunk that had the data of the call that was planned last."""
+        records = enumerate(self.ledger.records[: self.ledger.inherited])
+        return [index for index, record in records if "data" not in _changed_keys(record, self.call.setup)]
 
     def begin(self, state: State, plan: ResumePlan) -> None:
         """Open the plan's record, and put the clock and the learning rates where it stands."""
@@ -383,29 +423,35 @@ class LedgerTracker:
         now = to_stamp(state.timestamp)
         end = to_span(state.max_duration)
         groups = learning_rates.settings_of(state.optimizers[0].param_groups)
-        setups = [describe_fit(state, groups, with_structure=self.driven_by_trainer and self.has_weights)]
-        for key, values in self.settings.describe(state, self.position == 0, not self.has_weights).items():
-            if key in setups[0]:
-                setups[0][key] |= values
-        dist.broadcast_object_list(setups)
+        described = describe_fit(state, groups, with_structure=self.driven_by_trainer and self.has_weights)
         setup: Config = {
             "name": {"name": name} if self.driven_by_trainer else {},
             "duration": {"duration": str(now.until(end)), "reset_time": self.position > 0 and now.batch == 0},
-            **setups[0],
         }
-        for key, values in more_setup.items():
-            setup[key] = {**setup.get(key, {}), **values}
+        setup = self._completed(setup | described, state, self.position == 0, more_setup)
+        suits_any_world_size = self.driven_by_trainer and is_same_for_any_ranks(state.dataloader)
+        is_new = self._last_loader is not None and not is_same_pass(self._last_loader, state.dataloader)
+        if self.position == self.ledger.inherited and (trunks := self.ledger.trunks_last) is not None:
+            moving = _MOVE_THE_DATA if suits_any_world_size else {*_MOVE_THE_DATA, "world_size"}
+            is_new |= not _changed_keys(trunks, setup).isdisjoint(moving)
         return FitRequest(
             name=name,
             clock=now,
             end=end,
-            new_loader=self._last_loader is not None and not is_same_pass(self._last_loader, state.dataloader),
+            new_loader=is_new,
             epoch_length=clock.epoch_length(state),
             batch_size=global_batch_size(state.dataloader),
             setup=setup,
             groups=groups,
-            suits_any_world_size=self.driven_by_trainer and is_same_for_any_ranks(state.dataloader),
+            suits_any_world_size=suits_any_world_size,
         )
+
+    def _completed(self, setup: Config, state: State, is_first_fit: bool, more_setup: Config) -> Config:
+        """Add the watched settings and ``more_setup``. All ranks get rank 0's description."""
+        watched = self.settings.describe(state, is_first_fit, not self.has_weights)
+        setups = [{key: values | watched.get(key, {}) for key, values in setup.items()}]
+        dist.broadcast_object_list(setups)
+        return setups[0] | {key: setups[0].get(key, {}) | values for key, values in more_setup.items()}
 
     def _run_reading(self, moment: Stamp) -> Reading:
         record = self.record
@@ -451,8 +497,14 @@ def tracker_among(callbacks: Iterable[Callback]) -> LedgerTracker | None:
     return next((holder._tracker for holder in holders), None)  # noqa: SLF001
 
 
+def _changed_keys(record: FitRecord, setup: Config) -> set[str]:
+    return {change.key for change in compare(record.setup, setup)}
+
+
 def _restart_line(ledger: Ledger, run: str) -> str:
-    *earlier, title = [record.title(index) for index, record in enumerate(ledger.records)]
+    if not ledger.own_records:
+        return f"{run} begins at {ledger.branch}."
+    *earlier, title = [record.title(index) for index, record in enumerate(ledger.records)][ledger.inherited :]
     last = ledger.records[-1]
     steps = [f"skipping finished {first_few(earlier)}"] if earlier else []
     if last.finished:  # The script may still extend it.

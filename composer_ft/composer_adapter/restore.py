@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
+from composer.callbacks import CheckpointSaver
 from composer.core import State
 from composer.loggers import Logger, LoggerDestination, ProgressBarLogger
 from composer.utils import reproducibility
@@ -50,6 +51,8 @@ class Restore:
     """How messages name the snapshot."""
     strict: bool
     """Whether a model with other keys is refused."""
+    is_the_trunks: bool = False
+    """Whether another run has saved the snapshot. Its logs and its files stay its own."""
 
     def __post_init__(self) -> None:
         self._resumes = self.plan.action is Action.RESUME
@@ -107,9 +110,12 @@ class Restore:
         # A finished fit has no progress bar to draw, and loggers hear nothing of fits that are replayed.
         left_out = LoggerDestination if tracker.replaying else ProgressBarLogger
         callbacks = [hook for hook in payload.saved_callbacks(state) if self._resumes or not isinstance(hook, left_out)]
+        if self.is_the_trunks:
+            callbacks = [hook for hook in callbacks if not isinstance(hook, LoggerDestination | CheckpointSaver)]
         algorithms = [algorithm for algorithm in state.algorithms if not (self._thaws and _is_a_freeze(algorithm))]
-        self._hooks = averages.prepare(state, hooks.pair(algorithms, snapshot.saved("algorithms"), self._resumes))
-        self._hooks += hooks.pair(callbacks, snapshot.saved("callbacks"), self._resumes)
+        warn_if_new = self._resumes and not self.is_the_trunks
+        self._hooks = averages.prepare(state, hooks.pair(algorithms, snapshot.saved("algorithms"), warn_if_new))
+        self._hooks += hooks.pair(callbacks, snapshot.saved("callbacks"), warn_if_new)
         self._restore_hooks(self._hooks)
 
     def undo_fit_start(self) -> None:

@@ -70,9 +70,8 @@ class Data:
     def is_stream(self, name: str) -> bool:
         return isinstance(self.dataset(name), IterableDataset)
 
-    def shape_of(self, index: int, needs_tokens: bool) -> Shape:
-        """Check a stage's data, and work out how it falls into batches."""
-        stage = self._curriculum.stages[index]
+    def shape_of(self, index: int, stage: Stage, needs_tokens: bool) -> Shape:
+        """Check the data of the ``stage`` at ``index``, and work out how it falls into batches."""
         at = ("stages", index)
         self._check_length(index)
         size = self._curriculum.batch_size_of(stage)

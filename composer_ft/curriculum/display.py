@@ -36,7 +36,7 @@ def show(plan: Plan) -> None:
         title = f"{index + 1} {planned.stage.name}"
         table.add_row(title, *_counts(planned.length), _listed(own), shown, _action(planned))
     table.add_section()
-    table.add_row("in all", *_counts(plan.total), _listed(dict(passes)))
+    table.add_row("with the trunk" if plan.ledger.inherited else "in all", *_counts(plan.total), _listed(dict(passes)))
 
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
@@ -100,7 +100,7 @@ def _curve(plan: Plan) -> Iterator[str]:
     starts = [planned.start.batches for planned in plan.stages if planned.start] + [plan.total.batches]
     lrs = []
     for point in range(_POINTS_OF_THE_RUN):
-        batch = Fraction(point * plan.total.batches, _POINTS_OF_THE_RUN)
+        batch = starts[0] + Fraction(point * (plan.total.batches - starts[0]), _POINTS_OF_THE_RUN)
         index = bisect_right(starts, batch) - 1
         lrs.append(_lr(plan, index, (batch - starts[index]) / (starts[index + 1] - starts[index])))
     if peak := max(lr or 0 for lr in lrs):
@@ -120,6 +120,8 @@ def _action(planned: PlannedStage) -> str:
 def _start_line(plan: Plan) -> str:
     folder = plan.curriculum.save_folder
     records = [planned.record for planned in plan.stages if planned.record]
+    if not records and plan.ledger.branch is not None:
+        return f"A start on {folder} begins at {plan.ledger.branch}."
     if not records:
         return f"{folder} has no checkpoint, so a start begins the run."
     skipped = sum(_action(planned).startswith("skipped") for planned in plan.stages)

@@ -1,6 +1,7 @@
 """End a stage when a metric stalls or reaches a target."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,8 +56,9 @@ def rule_of(source: Source, curriculum: Curriculum, index: int, model: ComposerM
 class StageStopper(Callback):
     """Applies the running stage's rule after each evaluation."""
 
-    def __init__(self, rules: list[Rule | None], tracker: FitTracker) -> None:
-        self._rules = rules
+    def __init__(self, rule_of: Callable[[int], Rule | None], tracker: FitTracker) -> None:
+        """``rule_of`` takes the number of fits before a stage."""
+        self._rule_of = rule_of
         self._tracker = tracker
         self._best: dict[str, Any] = {}
         """The stage, the rule, its best score there, and the stage's clock at that time."""
@@ -69,10 +71,10 @@ class StageStopper(Callback):
 
     def eval_end(self, state: State, logger: Logger) -> None:
         index = self._tracker.fit_count
-        rule = self._rules[index] if index < len(self._rules) else None
-        if rule is None or state.dataloader_label != rule.dataset or not int(state.timestamp.batch):
+        rule = self._rule_of(index)
+        if rule is None or state.dataloader_label != rule.dataset:
             return
-        if state.timestamp >= state.max_duration:
+        if state.max_duration is None or state.timestamp >= state.max_duration:  # Before the first stage, or at an end.
             return
         settings = rule.settings
         now = clock.to_stamp(self._tracker.elapsed)

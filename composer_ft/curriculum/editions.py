@@ -6,6 +6,7 @@ A correction to the tokens, the weighting of the loss, the types of the weights 
 
 from composer_ft.curriculum.config import names
 from composer_ft.curriculum.config.schema import Curriculum
+from composer_ft.curriculum.edits import first_stage_of
 from composer_ft.errors import CheckpointError
 from composer_ft.ledger.config_diff import Config
 from composer_ft.ledger.records import Ledger
@@ -23,10 +24,16 @@ _CORRECTED = {
 
 
 def edition_of(ledger: Ledger) -> int:
-    edition: int = ledger.records[0].setup.get("data", {}).get(_LABEL, 1) if ledger.records else NEWEST
+    first = first_stage_of(ledger)
+    edition: int = NEWEST if first is None else first.setup.get("data", {}).get(_LABEL, 1)
     if edition > NEWEST:
         raise CheckpointError(f"The run is of edition {edition}, and this composer_ft knows {NEWEST}. Upgrade it.")
     return edition
+
+
+def continues_sources(edition: int) -> bool:
+    """Whether a dataset continues between a stage of its own and a mixture, and not only from mixture to mixture."""
+    return edition >= 2
 
 
 def with_edition(config: Config, edition: int) -> Config:

@@ -15,7 +15,7 @@ from composer_ft.curriculum.config.schema import Component, Curriculum, Stage
 from composer_ft.curriculum.config.source import Keys, Source
 from composer_ft.errors import SetupChangedError
 from composer_ft.ledger.config_diff import Change, Config, compare
-from composer_ft.ledger.records import Ledger
+from composer_ft.ledger.records import FitRecord, Ledger
 from composer_ft.ledger.resume_plan import Rules, refuse_unless_allowed
 from composer_ft.storage.manifest import Damaged
 from composer_ft.storage.registry import backend_for
@@ -27,6 +27,7 @@ from composer_ft.utils.parsing import training_time
 _DATA = "data in the file"
 _DATASET = "dataset "
 _OWN_LENGTH = "the stage's max_seq_len"
+_OF_THE_TRUNK = "With its name and duration, this is the trunk's stage. To begin a new one here, give it another name."
 IN_ORDER = "Stages match the saved ones in order: one that has begun cannot be moved, or have another put before it."
 
 
@@ -41,7 +42,43 @@ def saved_ledger(curriculum: Curriculum) -> Ledger:
 
 def describes_file(ledger: Ledger) -> bool:
     """Whether the ledger describes the file. One begun in format 1 does not, and is checked by building all stages."""
-    return not ledger.records or _DATA in ledger.records[0].setup.get("data", {})
+    first = first_stage_of(ledger)
+    return first is None or _DATA in first.setup.get("data", {})
+
+
+def first_stage_of(ledger: Ledger) -> FitRecord | None:
+    """The record that says how the run began: its trunk's first, unless that was a script's."""
+    of_the_trunk = [record for record in ledger.records[: ledger.inherited] if "model" in record.setup]
+    return next(iter(of_the_trunk or ledger.own_records), None)
+
+
+def duration_of(record: FitRecord) -> str | None:
+    """What the file gave as the duration of a stage that has begun."""
+    return (record.accepted_setup or record.setup).get("duration", {}).get("duration in the file")
+
+
+def datasets_of(record: FitRecord) -> list[str]:
+    """The names of the datasets that a stage has trained on. A script's fit has names only in a mixture."""
+    data = record.setup.get("data", {})
+    return list(data.get("sources") or ([data[_DATA]] if _DATA in data else []))
+
+
+def saved_datasets(record: FitRecord) -> dict[str, str]:
+    """What ``describe_datasets`` gave for those."""
+    described = {name: record.setup["data"].get(_DATASET + name) for name in datasets_of(record)}
+    return {name: text for name, text in described.items() if text is not None}
+
+
+def own_length_of(record: FitRecord) -> int | None:
+    return record.setup.get("data", {}).get(_OWN_LENGTH)
+
+
+def changes_since(record: FitRecord, description: Config) -> list[Change]:
+    return compare(_with_later_keys(record.accepted_setup or record.setup), description)
+
+
+def describe_datasets(curriculum: Curriculum) -> dict[str, str]:
+    return {name: _describe(component, "dataset") for name, component in curriculum.datasets.items()}
 
 
 def describe_model(curriculum: Curriculum) -> Config:
@@ -53,7 +90,7 @@ def describe_model(curriculum: Curriculum) -> Config:
 def describe_stages(curriculum: Curriculum) -> Iterator[Config]:
     """Describe what the file says of each stage, under the keys of ``allow_changes``."""
     optimizer = curriculum.optimizer
-    datasets = {name: _describe(component, "dataset") for name, component in curriculum.datasets.items()}
+    datasets = describe_datasets(curriculum)
     for stage in curriculum.stages:
         optimizer = stage.optimizer or optimizer
         scheduler = stage.scheduler or curriculum.scheduler
@@ -97,15 +134,19 @@ def describe_early_stop(curriculum: Curriculum, stage: Stage) -> str | None:
 def check(source: Source, curriculum: Curriculum, ledger: Ledger) -> None:
     """Raise a ``SetupChangedError``, with its lines, for a change to a stage that has begun."""
     rules = Rules(curriculum.allow_changes, True, True, curriculum.save_folder, IN_ORDER)
-    for index, (record, config) in enumerate(zip(ledger.records, describe_stages(curriculum), strict=False)):
-        changes = compare(_with_later_keys(record.accepted_setup or record.setup), config)
+    for index, (record, config) in enumerate(zip(ledger.own_records, describe_stages(curriculum), strict=False)):
+        changes = changes_since(record, config)
+        can_resume = record.can_resume(record is ledger.records[-1])
         try:
-            refuse_unless_allowed(record, index, changes, record.can_resume(index == len(ledger.records) - 1), rules)
+            refuse_unless_allowed(record, ledger.inherited + index, changes, can_resume, rules)
         except SetupChangedError as error:
             blamed = [change for change in changes if change.key == "name"] or changes
             places = dict.fromkeys(source.place(_keys_of(curriculum, index, change)) for change in blamed)
-            raise SetupChangedError("\n".join([*(f"{place} has changed." for place in places), str(error)])) from None
-    if removed := [str(record.name) for record in ledger.records[len(curriculum.stages) :]]:
+            lines = [*(f"{place} has changed." for place in places), str(error)]
+            if ledger.branch is not None and not ledger.branch.weights_only and record.step == ledger.branch.step:
+                lines.append(_OF_THE_TRUNK)
+            raise SetupChangedError("\n".join(lines)) from None
+    if removed := [str(record.name) for record in ledger.own_records[len(curriculum.stages) :]]:
         raise SetupChangedError(
             f"{source.place(('stages',))} lacks stages that {curriculum.save_folder} has begun: {first_few(removed)}. "
             "Put them back, or choose another save_folder."

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from composer_ft.composer_adapter.learning_rates import learning_rate_of
 from composer_ft.composer_adapter.parallel import why_not_resumable
-from composer_ft.curriculum import early_stop, editions, edits
+from composer_ft.curriculum import branch, early_stop, editions, edits, sources
 from composer_ft.curriculum.algorithms import build_algorithm
 from composer_ft.curriculum.build import build
 from composer_ft.curriculum.components import Context
@@ -30,7 +30,7 @@ from composer_ft.curriculum.optimizers import build_optimizer
 from composer_ft.curriculum.schedulers import Scheduler, build_scheduler, unit_of
 from composer_ft.data.cursors.finished import FinishedData
 from composer_ft.ledger.records import FitRecord, Ledger
-from composer_ft.ledger.time import Span
+from composer_ft.ledger.time import Span, Stamp
 from composer_ft.torch_utils.distributed import waiting_for_rank_zero
 from composer_ft.utils.logging import first_few, warn
 
@@ -40,6 +40,7 @@ class PlannedStage:
     """A stage of the file, with what was built and worked out for it."""
 
     stage: Stage
+    """As it trains: one dataset that continues an earlier stage's pass is a mixture of one."""
     record: FitRecord | None
     """The ledger's record of it, if an earlier attempt began it."""
     loader: Any
@@ -93,6 +94,7 @@ class Plan:
     """Everything that a curriculum names, built for a run that has got as far as ``ledger``."""
 
     def __init__(self, source: Source, curriculum: Curriculum, ledger: Ledger, will_train: bool = False) -> None:
+        curriculum = branch.with_its_seed(curriculum, ledger)
         self.source = source
         self.curriculum = curriculum
         edits.check(source, curriculum, ledger)
@@ -102,16 +104,20 @@ class Plan:
         will_be_sharded = will_train and self.parallelism is not None
         with waiting_for_rank_zero() if will_be_sharded else contextlib.nullcontext():  # It alone may load weights.
             self.model, self.context = build_model(source, curriculum, self.edition, will_be_sharded)
+        if not will_be_sharded:
+            branch.check_model(source, curriculum, ledger, getattr(self.model, "base_digest", None))
         self.precision = _precision(source, curriculum, self.model)
         self.data = Data(source, curriculum, self.context)
         self._unit = unit_of(curriculum.scheduler)
         self.follow(ledger)
+        for doubt in branch.doubts(curriculum, ledger):
+            warn(doubt)
 
         self.scheduler = self._run_scheduler()
         self.algorithms = self._algorithms((), curriculum.algorithms, self._why_no_stage_length())
         self.callbacks = [build(source, ("callbacks", n), "callback", c) for n, c in enumerate(curriculum.callbacks)]
         self.loggers = [build(source, ("loggers", n), "logger", c) for n, c in enumerate(curriculum.loggers)]
-        self.stop_rules = [early_stop.rule_of(source, curriculum, n, self.model) for n in range(len(self.stages))]
+        self._stop_rules = [early_stop.rule_of(source, curriculum, n, self.model) for n in range(len(self.stages))]
         self.eval_loaders = {name: self.data.eval_loader(name) for name in curriculum.all_eval_datasets()}
         if self.eval_loaders and not self.model.get_metrics(is_train=False):
             raise source.error(("eval_datasets",), "the model has no evaluation metrics")
@@ -136,8 +142,14 @@ class Plan:
     def follow(self, ledger: Ledger) -> None:
         """Plan the stages for a run that has got as far as ``ledger``. Those that it has finished need no data."""
         self.ledger_describes_file = edits.describes_file(ledger)
-        self.stages = [self._plan_stage(index, ledger.records) for index in range(len(self.curriculum.stages))]
-        self.lay_out(0, Amount(), 0)
+        self.ledger = replace(ledger, records=list(ledger.records))
+        """As it was when the stages were planned."""
+        self._as_trained: list[Stage] = []
+        for index in range(len(self.curriculum.stages)):
+            self._as_trained.append(self._as_it_trains(index))
+        self.stages = [self._plan_stage(index, ledger.own_records) for index in range(len(self.curriculum.stages))]
+        start = Stamp() if ledger.trunks_last is None else ledger.trunks_last.on_run_clock(ledger.trunks_last.now)
+        self.lay_out(0, Amount.of(start), start.batch_in_epoch)
         for index, planned in enumerate(self.stages):
             stage = planned.stage
             scheduler = None
@@ -153,7 +165,7 @@ class Plan:
     def lay_out(self, first: int, start: Amount | None, position: int) -> None:
         """Work out the lengths from stage ``first`` on. It begins at ``start``, ``position`` batches into an epoch."""
         for index, planned in enumerate(self.stages[first:], start=first):
-            position = position if self._continues_epoch(index) else 0
+            position = position if self.continues_epoch(index) else 0
             length = planned.shape.length_of(planned.duration, position)
             position = (position + (length.batches if length else 0)) % (planned.shape.epoch_batches or 1)
             if planned.record is not None and (planned.is_passed or planned.record.stopped_early):
@@ -162,6 +174,11 @@ class Plan:
             self.stages[index] = replace(planned, start=start, length=length)
             start = start and length and start + length
         self.total = start
+
+    def stop_rule_of(self, fit: int) -> early_stop.Rule | None:
+        """The rule of the stage that follows so many fits, those of a trunk included."""
+        index = fit - self.ledger.inherited
+        return self._stop_rules[index] if index < len(self._stop_rules) else None
 
     def take_algorithms(self, index: int) -> Sequence[Algorithm]:
         """Hand a stage's algorithms over and forget them, so that EMA's copy of the model is freed with its stage."""
@@ -175,27 +192,49 @@ class Plan:
         component = self.curriculum.stages[index].optimizer
         return component and build_optimizer(self.source, keys, component, model, self._optimizer_notes)
 
+    def _as_it_trains(self, index: int) -> Stage:
+        """Call it for each stage in turn."""
+        stages = self.curriculum.stages
+        stage = stages[index]
+        records = self.ledger.own_records
+        if index < len(records):
+            return sources.as_a_mixture(stage) if _is_a_mixture_of(stage, records[index]) else stage
+        of_the_trunk = map(sources.Use.of_record, self.ledger.records[: self.ledger.inherited])
+        earlier = [*of_the_trunk, *map(sources.Use.of_stage, stages[:index])]
+        if not (editions.continues_sources(self.edition) and sources.finds_a_pass_open(stage, earlier)):
+            return stage
+        goes_on_by_itself = self._continues_epoch(index, stage) or self.data.is_stream(*stage.data)
+        return stage if goes_on_by_itself else sources.as_a_mixture(stage)
+
     def _plan_stage(self, index: int, records: Sequence[FitRecord]) -> PlannedStage:
-        stage = self.curriculum.stages[index]
+        stage = self._as_trained[index]
         record = records[index] if index < len(records) else None
         if record is not None and record.finished and self.ledger_describes_file:
             durations = (record.accepted_setup or record.setup)["duration"]
-            if durations.get("duration in the file") == stage.duration or not record.can_resume(record is records[-1]):
+            if edits.duration_of(record) == stage.duration or not record.can_resume(record is records[-1]):
                 size = record.setup["batch_size"]["global batch size"]
                 batches = record.epoch_length
                 shape = Shape(size, batches and batches * size, record.elapsed.token // max(record.elapsed.sample, 1))
-                loader = FinishedData(batches, self._continues_epoch(index + 1))
+                loader = FinishedData(batches, self.continues_epoch(index + 1))
                 return PlannedStage(stage, record, loader, shape, parse_span(durations["duration"]))
         timed = [*self.curriculum.algorithms, *stage.algorithms, self.curriculum.scheduler, stage.scheduler]
-        shape = self.data.shape_of(index, needs_tokens="tok" in map(unit_of, timed))
+        shape = self.data.shape_of(index, stage, needs_tokens="tok" in map(unit_of, timed))
         duration = Span(shape.epoch_batches or 0, "ba") if stage.ramps else parse_span(stage.duration)
         return PlannedStage(stage, record, self.data.train_loader(stage, shape), shape, duration)
 
-    def _continues_epoch(self, index: int) -> bool:
-        """Whether there is such a stage, and it begins within the last epoch of the stage before."""
-        if not 0 < index < len(self.curriculum.stages):
-            return False
-        before, stage = self.curriculum.stages[index - 1 : index + 1]
+    def continues_epoch(self, index: int) -> bool:
+        """Whether there is such a stage, and it continues the epoch that it finds."""
+        return index < len(self._as_trained) and self._continues_epoch(index, self._as_trained[index])
+
+    def _continues_epoch(self, index: int, stage: Stage) -> bool:
+        """Whether the ``stage`` at ``index`` begins within the last epoch of the stage before, or of the trunk's."""
+        if index == 0:
+            last = self.ledger.trunks_last
+            if last is None or not branch.continues_data(self.curriculum, self.ledger):
+                return False
+            was_cut = self.ledger.branch is not None and self.ledger.branch.is_within_a_fit
+            return was_cut if stage.is_mixture else not sources.was_a_mixture(last)
+        before = self._as_trained[index - 1]
         size_of = self.curriculum.batch_size_of
         titles = [[self.data.title(name, one.max_seq_len) for name in one.data] for one in (before, stage)]
         is_alike = before.data == stage.data and titles[0] == titles[1] and size_of(before) == size_of(stage)
@@ -241,6 +280,11 @@ class Plan:
                     keys, "has no learning rate to scale, as the optimizer picks its own. Give an lr"
                 )
         return lrs
+
+
+def _is_a_mixture_of(stage: Stage, record: FitRecord) -> bool:
+    """Whether a stage began as a mixture of the datasets that it has now."""
+    return sources.was_a_mixture(record) and edits.datasets_of(record) == list(stage.data)
 
 
 def is_built_empty(curriculum: Curriculum) -> bool:

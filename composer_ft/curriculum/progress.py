@@ -24,10 +24,11 @@ class StageProgress(Callback):
         self._bar: Progress | None = None
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_first_rank)
         self._scores: dict[int, dict[str, str]] = {}
-        """Each stage's latest, by evaluation set. Those from before the first step are under -1."""
+        """Each stage's latest, by its place in the ledger and then by evaluation set."""
         self._ends: list[int] = []
         self._shown = 0
         self._has_shown_the_first = False
+        self._has_begun = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"scores": json.dumps(self._scores)} if self._scores else {}
@@ -37,8 +38,9 @@ class StageProgress(Callback):
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self.close(state, logger)  # After a rewind, the bar is still there.
+        self._has_begun = True
         self.report()
-        index = self._tracker.fit_count
+        index = self._tracker.fit_count - self._plan.ledger.inherited
         length = self._plan.stages[index].length
         columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
         loss = TextColumn("{task.fields[loss]}")
@@ -55,9 +57,8 @@ class StageProgress(Callback):
         label = str(state.dataloader_label)
         values = {name: metric.compute() for name, metric in state.eval_metrics[label].items()}
         scores = (f"{label} {name} {float(v):.4f}" for name, v in values.items() if getattr(v, "ndim", None) == 0)
-        self._scores.setdefault(self._tracker.fit_count if int(state.timestamp.batch) else -1, {})[label] = ", ".join(
-            scores
-        )
+        place = self._tracker.fit_count if self._has_begun else self._before_training
+        self._scores.setdefault(place, {})[label] = ", ".join(scores)
 
     def fit_end(self, state: State, logger: Logger) -> None:
         self.close(state, logger)
@@ -72,15 +73,20 @@ class StageProgress(Callback):
 
     def report(self) -> None:
         """Print how the evaluation sets scored at the end of each stage that has not been shown yet."""
-        if -1 in self._scores and not self._has_shown_the_first:
-            self._print("Before training", -1)
+        if self._before_training in self._scores and not self._has_shown_the_first:
+            self._print("Before training", self._before_training)
             self._has_shown_the_first = True
         for index, batch in enumerate(self._ends[self._shown :], start=self._shown):
-            self._print(f"{self._title(index)} finished at batch {batch:,}", index)
+            self._print(f"{self._title(index)} finished at batch {batch:,}", self._plan.ledger.inherited + index)
         self._shown = len(self._ends)
 
-    def _print(self, when: str, index: int) -> None:
-        scores = self._scores.get(index, {})
+    @property
+    def _before_training(self) -> int:
+        """The place of the scores of ``eval_first``. A branch has its trunk's too."""
+        return -1 - self._plan.ledger.inherited
+
+    def _print(self, when: str, place: int) -> None:
+        scores = self._scores.get(place, {})
         self._console.print(", ".join([when, *(scores[name] for name in self._plan.eval_loaders if scores.get(name))]))
 
     def _title(self, index: int) -> str:

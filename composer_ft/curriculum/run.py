@@ -1,8 +1,9 @@
 """Train a curriculum: one ``fit()`` for each stage."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from composer.core import Algorithm, Callback, Event, get_precision_context
@@ -15,7 +16,7 @@ from composer_ft.checkpoint.state.model_state import LOAD_WHAT_MATCHES
 from composer_ft.composer_adapter import parallel, ranks
 from composer_ft.composer_adapter.clock import to_stamp
 from composer_ft.composer_adapter.state.trainer_objects import device_of
-from composer_ft.curriculum import data, editions, edits
+from composer_ft.curriculum import branch, data, editions, edits, sources
 from composer_ft.curriculum.components.models.model import Model
 from composer_ft.curriculum.config.schema import Curriculum, Stage
 from composer_ft.curriculum.config.source import Source
@@ -29,8 +30,9 @@ from composer_ft.curriculum.plan import Plan, PlannedStage
 from composer_ft.curriculum.progress import StageProgress
 from composer_ft.curriculum.trained_template import TrainedTemplate
 from composer_ft.errors import Preempted, SetupChangedError
+from composer_ft.ledger.branching import Resumes
 from composer_ft.ledger.config_diff import BITWISE, Config
-from composer_ft.ledger.records import FitRecord
+from composer_ft.ledger.records import FitRecord, Ledger
 from composer_ft.ledger.resume_plan import Rules
 from composer_ft.preemption import launcher_link
 from composer_ft.preemption.deadline import parse_limit
@@ -43,7 +45,7 @@ from composer_ft.utils.logging import log_info
 
 # These keys of the file are arguments of the same name.
 _PREEMPTION_KEYS = {"time_limit", "spot_notices", "metadata_url", "notice"}
-_SAVE_KEYS = {"save_folder", "save_interval", "save_in_background", "save_on_exception", "allow_changes"}
+_SAVE_KEYS = {"start_from", "save_folder", "save_interval", "save_in_background", "save_on_exception", "allow_changes"}
 _RETENTION_KEYS = {"save_num_checkpoints_to_keep", "keep_every", "keep_best", "best_metric", "best_mode"}
 _GUARD_KEYS = {"hang_timeout", "max_attempts_without_progress", "allow_nonfinite"}
 _TRAINING_KEYS = {"run_name", "seed", "deterministic_mode", "rank_invariant", "compile_config"}
@@ -54,13 +56,13 @@ def run(source: Source, curriculum: Curriculum, callbacks: Sequence[Callback] = 
     """Train or resume the curriculum, with ``callbacks`` beside its own, and export it if the file says so."""
     with _restarting_without_a_lost_machine():
         ranks.join(None, _dist_timeout(curriculum), curriculum.rank_invariant)
-        ledger = edits.saved_ledger(curriculum)
+        ledger = branch.starting_ledger(source, curriculum)
         plan = dry_run(Plan(source, curriculum, ledger, will_train=True))
         for note in plan.notes():
             log_info(note)
         trainer = _CurriculumTrainer(plan, callbacks)
         try:
-            trainer.train_stages(ledger.records)
+            trainer.train_stages()
         finally:
             trainer.close()
     if curriculum.export is not None and dist.get_global_rank() == 0:
@@ -83,6 +85,10 @@ def _dist_timeout(curriculum: Curriculum) -> float:
     return parse_limit(curriculum.dist_timeout) or ranks.default_timeout(parse_limit(curriculum.hang_timeout))
 
 
+def _progress_of(ledger: Ledger) -> tuple[Any, ...]:
+    return ledger.branch, [record.finished for record in ledger.records]
+
+
 class _CurriculumTrainer(Trainer):
     # The run's length is the sum of the stages, so editing a future stage must not bend the curve of a running one.
     _rules = Rules(can_allow=True, keep_horizons=True, in_order=edits.IN_ORDER)
@@ -92,7 +98,7 @@ class _CurriculumTrainer(Trainer):
         self._plan = plan
         self._progress = StageProgress(plan, tracker)
         self._stage_config: Config = {}
-        stopper = StageStopper(plan.stop_rules, tracker)
+        stopper = StageStopper(plan.stop_rule_of, tracker)
         self._template: Any = None
         template = TrainedTemplate(lambda: self._template)
         try:
@@ -117,17 +123,19 @@ class _CurriculumTrainer(Trainer):
         getattr(plan.model, "finish_building", lambda: None)()
         self._rates = BaseRates(plan.source, plan.curriculum.optimizer, self.state.optimizers[0])
 
-    def train_stages(self, planned_for: Sequence[FitRecord]) -> None:
+    def train_stages(self) -> None:
         plan = self._plan
         tracker = self._tracker
-        if [record.finished for record in tracker.ledger.records] != [record.finished for record in planned_for]:
+        if _progress_of(tracker.ledger) != _progress_of(plan.ledger):
             plan.follow(tracker.ledger)  # The newest checkpoint is damaged, or another process has saved since.
         tracked = plan.data.built if plan.ledger_describes_file else {}
         for name, dataset in tracked.items():
             self._runner.fit_state.data.hold_dataset(name, dataset)
         # Only rank 0 need have had the frozen weights.
         digest = self._session.coordinator.broadcast("Starting", lambda: getattr(plan.model, "base_digest", None))
-        if plan.curriculum.eval_first and not tracker.ledger.records:
+        branch.check_model(plan.source, plan.curriculum, tracker.ledger, digest)
+        self._begin_at_the_trunk()
+        if plan.curriculum.eval_first and not tracker.ledger.own_records:
             self._evaluate_first()
         for index, config in enumerate(edits.describe_stages(plan.curriculum)):
             described = config if plan.ledger_describes_file else edits.describe_model(plan.curriculum)
@@ -143,8 +151,36 @@ class _CurriculumTrainer(Trainer):
             if not self.replaying:
                 self._progress.report()
 
+    def _resumes_trunk(self, max_duration: Any) -> Resumes:
+        return functools.partial(branch.resumes, self._plan.curriculum)
+
+    def _take_over_from_trunk(self, may_continue_data: bool = True) -> None:
+        """Not in the constructor, where the model and the datasets are not ready yet."""
+
+    def _begin_at_the_trunk(self) -> None:
+        plan = self._plan
+        position = self._runner.fit_state.data
+        if (last := plan.ledger.trunks_last) is not None and plan.ledger_describes_file:
+            position.name_next_fit(self._name_of_data(edits.datasets_of(last), edits.own_length_of(last)))
+        try:
+            super()._take_over_from_trunk(plan.continues_epoch(0))
+        except SetupChangedError as error:
+            raise plan.source.error(("model",), str(error).replace(LOAD_WHAT_MATCHES, "")) from None
+        if last is not None:
+            self._note_use(last)
+            for name in branch.other_datasets(plan.curriculum, plan.ledger):
+                position.forget(name)
+
+    def _name_of_data(self, names: Iterable[str], length: int | None) -> str:
+        plan = self._plan
+        return "+".join(plan.data.title(name, length) if name in plan.curriculum.datasets else name for name in names)
+
+    def _note_use(self, record: FitRecord) -> None:
+        if editions.continues_sources(self._plan.edition) and (use := sources.plain_use(record)) is not None:
+            self._runner.fit_state.data.note_plain_use(use)
+
     def _evaluate_first(self) -> None:
-        """Score the untrained model, and leave no trace on the training."""
+        """Score the model before the first stage, and leave no trace on the training."""
         plan = self._plan
         self._prepare_model(plan.stages[0].stage)
         with rng.preserved():
@@ -170,13 +206,13 @@ class _CurriculumTrainer(Trainer):
         self._begin_algorithms(plan.take_algorithms(index))
         optimizer = self._begin_optimizer(index, stage)
         if plan.ledger_describes_file:
-            titles = (plan.data.title(name, stage.max_seq_len) for name in stage.data)
-            self._runner.fit_state.data.name_next_fit("+".join(titles))
+            self._runner.fit_state.data.name_next_fit(self._name_of_data(stage.data, stage.max_seq_len))
         if not planned.is_passed:
             self._prepare_model(stage)
             self._template = plan.data.chat_template_of(stage)
         options = {"schedulers": self._scheduler(index, planned), **self._data_options(planned)}
         self.fit(name=stage.name, duration=str(planned.duration), optimizers=optimizer, **options)
+        self._note_use(tracker.ledger.records[tracker.position - 1])
         plan.data.end_stage(planned.loader)
 
     def _begin_algorithms(self, own: Sequence[Algorithm]) -> None:

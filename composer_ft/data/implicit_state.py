@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from composer_ft.data import legacy_state
 from composer_ft.objects import changes, fields, policies
-from composer_ft.objects.encoding import Decoder, Encoder
+from composer_ft.objects.encoding import Decoder, Encoder, with_other_links
 from composer_ft.objects.graph import Graph, Node, Scope
 from composer_ft.objects.walk import Visit, walk
 
@@ -76,13 +76,13 @@ class ImplicitState:
             _set_epoch(stream, epochs.get(name))
         return changes.restore(self._graph, self._scope, saved, Decoder(self._graph, {}, self._device), resets)
 
-    def unbuilt(self, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    def unbuilt(self, state: Mapping[str, Any], prefix: str | tuple[str, ...]) -> dict[str, Any]:
         """The saved objects under ``prefix`` that this process has not built."""
         saved = state[_OBJECTS]["changed"] if _OBJECTS in state else legacy_state.without_classes(state)
         under_prefix = [key for key in saved if key.startswith(prefix)]
         return {key: saved[key] for key in under_prefix if self._scope.get(key.rpartition(":")[0]) is None}
 
-    def keep_unbuilt(self, state: Mapping[str, Any], prefix: str) -> None:
+    def keep_unbuilt(self, state: Mapping[str, Any], prefix: str | tuple[str, ...]) -> None:
         """Carry the state of those objects into later checkpoints, for a process that does build them."""
         self._unbuilt_objects = self.unbuilt(state, prefix)
         self._unbuilt_epochs = {
@@ -90,6 +90,19 @@ class ImplicitState:
             for name, epoch in state.get(_EPOCHS, state).items()
             if name.startswith(prefix) and name not in self._streams and isinstance(epoch, int)
         }
+
+    def take_up(self, prefix: str, new_prefix: str) -> None:
+        """Give the objects under ``new_prefix`` the state that is carried for unbuilt ones under ``prefix``."""
+
+        def rename(path: str) -> str:
+            return new_prefix + path.removeprefix(prefix) if path.startswith(prefix) else path
+
+        if any(path.startswith(prefix) for path in (*self._unbuilt_objects, *self._unbuilt_epochs)):
+            state = self.get_state()
+            self.set_state(renamed(with_other_links(state, rename), rename))
+            for unbuilt in (self._unbuilt_objects, self._unbuilt_epochs):
+                for path in [path for path in unbuilt if path.startswith(prefix)]:
+                    del unbuilt[path]
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
 from composer_ft.data.microbatches import Cut, Microbatches, count_in, positions_to_read
 from composer_ft.data.mixture import Mixture, map_style_length
-from composer_ft.data.order import derive, mix, permuted
+from composer_ft.data.order import derive, epoch_order, mix, permuted
 from composer_ft.data.own_generators import OwnGenerators
 from composer_ft.data.workers import inner_loader
 from composer_ft.torch_utils import rng
@@ -210,7 +210,7 @@ class _Layout(DistributedSampler[int]):
 
 
 def _indices(positions: Iterable[int], length: int, shuffle: bool, seed: int, epoch: int) -> Iterator[int]:
-    key = derive("order", seed, epoch)
+    key = epoch_order(seed, epoch)
     return (permuted(position, length, key) if shuffle else position for position in positions)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, IterableDataset
 
-from composer_ft.data.order import Blend, derive, permuted
+from composer_ft.data.order import Blend, derive, epoch_order, permuted
 
 _FINEST_SHARE = 10**9
 
@@ -72,6 +72,8 @@ class Mixture(Dataset[Any]):
         self._earlier: Sequence[int] = [0] * len(self._names)
         """The samples that each source had given before this mixture's first."""
         self._drawn = 0
+        self._plain_passes: Mapping[str, tuple[int, int]] = {}
+        """By source, a pass that a loader of its own has begun, and the epoch in whose order."""
 
     def __len__(self) -> int:
         return self._length
@@ -96,6 +98,9 @@ class Mixture(Dataset[Any]):
         self._earlier = earlier
         self._drawn = drawn
 
+    def _finish_passes(self, plain_passes: Mapping[str, tuple[int, int]]) -> None:
+        self._plain_passes = plain_passes
+
     def _pick(self, position: int, seed: int, earlier: Sequence[int]) -> tuple[Any, int, int]:
         """The dataset and index of the sample at ``position``, and a key for its randomness."""
         source, draw = self._blend.locate(position)
@@ -103,7 +108,10 @@ class Mixture(Dataset[Any]):
         size = self._lengths[source]
         draw += earlier[source]
         passes, index = divmod(draw, size)
-        if self._shuffle:
+        plain, epoch = self._plain_passes.get(name, (None, 0))
+        if passes == plain:
+            index = permuted(index, size, epoch_order(seed, epoch))
+        elif self._shuffle:
             index = permuted(index, size, derive("source order", seed, name, passes))
         return self._sources[name], index, derive("source sample", seed, name, draw)
 

@@ -22,6 +22,11 @@ def derive(*parts: int | str) -> int:
     return xxhash.xxh3_64_intdigest(repr(parts).encode())
 
 
+def epoch_order(seed: int, epoch: int) -> int:
+    """The key of a loader's shuffle in that epoch."""
+    return derive("order", seed, epoch)
+
+
 def permuted(position: int, length: int, key: int) -> int:
     """The element at ``position`` of the shuffle of ``range(length)`` that ``key`` picks.
 

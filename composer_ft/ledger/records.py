@@ -14,6 +14,9 @@ from composer_ft.ledger.time import Span, Stamp
 LEDGER_VERSION = 2
 """Only a ledger with archived records has it. Any other is written as version 1."""
 
+TRUNKS_CHECKPOINT = 1
+"""The number under which a branch has its copy of the trunk's checkpoint."""
+
 Groups = list[dict[str, Any]]
 """The settings of an optimizer's parameter groups, as JSON values."""
 
@@ -55,6 +58,11 @@ class FitRecord:
     def elapsed(self) -> Stamp:
         return self.now.since(self.start)
 
+    @property
+    def step(self) -> int:
+        """The batch that it has reached on the run's clock."""
+        return self.on_run_clock(self.now).batch
+
     def on_run_clock(self, moment: Stamp) -> Stamp:
         return moment.moved(self.start, to=self.run_start)
 
@@ -77,10 +85,18 @@ class Branch:
     """That checkpoint's batch on the trunk's run clock."""
     stage: str | None
     """The name of the fit that it is in, or at the end of."""
+    is_within_a_fit: bool
     weights_only: bool
     """Whether the branch took the weights alone. Its clock then starts at 0, and it has none of the trunk's records."""
     asked: dict[str, Any]
     """The ``start_from`` that led there."""
+    model: dict[str, Any] = field(default_factory=dict)
+    """What the trunk's configuration says of its model, if it is a curriculum."""
+
+    def __str__(self) -> str:
+        stage = f", {'in' if self.is_within_a_fit else 'end of'} {self.stage!r}" if self.stage else ""
+        whole = f"checkpoint {self.checkpoint} (step {self.step:,}{stage}) of {self.run}"
+        return f"the weights of {whole}" if self.weights_only else whole
 
 
 @dataclass
@@ -117,12 +133,18 @@ class Ledger:
         return self.records[self.inherited :]
 
     @property
+    def trunks_last(self) -> FitRecord | None:
+        """The last of the inherited records, if there are any."""
+        return self.records[self.inherited - 1] if self.inherited else None
+
+    @property
     def budget(self) -> Span | None:
         return self.total_duration if self.has_budget else None
 
     def fit_ends(self) -> set[int]:
         """The numbers of the checkpoints that were taken at the ends of fits."""
-        return {record.checkpoint for record in self.records if record.checkpoint is not None}
+        ends = {record.checkpoint for record in self.records if record.checkpoint is not None}
+        return ends | {TRUNKS_CHECKPOINT} if self.branch is not None and self.branch.weights_only else ends
 
     def to_json(self) -> str:
         return json.dumps({"version": 1 if self.archived is None else LEDGER_VERSION, **vars(self)}, default=_encode)

@@ -117,6 +117,15 @@ def plan_fit(ledger: Ledger, index: int, call: FitRequest, rules: Rules) -> Resu
     return ResumePlan(Action.SKIP, record, saved, frozenset(changed), (warning,))
 
 
+def plan_trunk(ledger: Ledger, call: FitRequest) -> ResumePlan:
+    """Pass the trunk's last fit. ``call`` describes the branch's trainer, which may differ from it in anything."""
+    saved = ledger.records[ledger.inherited - 1]
+    changed = frozenset(change.key for change in compare(saved.setup, call.setup))
+    if "scheduler" in changed:  # A new scheduler has taken no steps, and its curve ends where the branch does.
+        saved = replace(saved, scheduler_steps=[], target=call.end, horizon=ledger.total_duration or saved.horizon)
+    return ResumePlan(Action.SKIP, replace(saved, accepted_setup=call.setup), saved, changed)
+
+
 def resolve_total(saved: Span | None, given: Span | None, rules: Rules) -> Span | None:
     """The run's budget after a restart: the saved one, unless another is given and allowed."""
     if given is None or given == saved:

@@ -73,14 +73,14 @@ def restore(
     ``applies(node, name, encoded)`` whether a saved one is written. ``keeps_equal_values`` keeps a live value that
     equals the saved one, as an iterator may be using it. Return a description of each field that is not restored.
     """
-    changed = saved["changed"]
+    changed = {graph.own_path(key): values for key, values in saved["changed"].items()}
     # An older checkpoint does not name the class of every object.
     nodes = {f"{name}:" if f"{name}:" in changed else _key(name, node): node for name, node in scope}
     for key in changed.keys() - nodes.keys():  # Passive nodes are saved under their paths.
         node = graph.node_at(key.rpartition(":")[0])
         if node is not None and _key(node.path, node) == key:
             nodes[key] = node
-    incomplete = {nodes[key] for key in saved["unsaved"] if key in nodes}
+    incomplete = {nodes[key] for key in map(graph.own_path, saved["unsaved"]) if key in nodes}
 
     problems = []
     for key, node in nodes.items():

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import io
 import operator
+import re
 import weakref
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -26,6 +27,8 @@ from composer_ft.torch_utils.equality import cheap_digest, first_difference
 from composer_ft.torch_utils.internals.state import version_of
 
 _MAX_UNSAMPLED_LENGTH = 4096
+_OF_A_FIT = re.compile(r"(\d+)/(?!\d)")
+"""How a path begins, unless it is a loader's, which has a second number."""
 _SAMPLE_SIZE = 512
 
 
@@ -234,6 +237,7 @@ class Graph:
 
     def __init__(self) -> None:
         self.fit = 0
+        self._trunks_fits = 0
         self._by_id: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
         self._by_path: weakref.WeakValueDictionary[str, Node] = weakref.WeakValueDictionary()
         # _living keeps a node for as long as its object lives. A list takes no weak reference, so its node is kept by
@@ -248,7 +252,15 @@ class Graph:
         return node if node is not None and node.value is value else None
 
     def node_at(self, path: str) -> Node | None:
-        return self._by_path.get(path)
+        return self._by_path.get(self.own_path(path))
+
+    def own_path(self, saved: str) -> str:
+        """A saved path as this script has it. A branch builds at once what its trunk's fits have built in turn."""
+        match = _OF_A_FIT.match(saved) if self._trunks_fits else None
+        return f"0/{saved[match.end() :]}" if match and int(match[1]) < self._trunks_fits else saved
+
+    def begin_trunk(self, fits: int) -> None:
+        self._trunks_fits = fits
 
     def tensors(self) -> list[torch.Tensor]:
         values = (node.value for node, _ in list(self._living.values()))

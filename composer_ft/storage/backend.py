@@ -108,3 +108,9 @@ class Backend(abc.ABC):
     def point(self, name: str, target: str) -> None:
         """Optional: make ``name`` a symlink to ``target``. It must not raise, nor replace a real file."""
         return None
+
+
+def is_within(one: Backend, other: Backend) -> bool:
+    """Whether ``one`` is the folder of ``other``, or lies in it."""
+    inner, outer = (backend.location if backend.root is None else backend.root.resolve() for backend in (one, other))
+    return f"{inner}/".startswith(f"{outer}/")

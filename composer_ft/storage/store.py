@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from composer_ft.errors import CheckpointError
 from composer_ft.ledger.records import Ledger
 from composer_ft.storage import verified_read
-from composer_ft.storage.backend import Backend, Result
+from composer_ft.storage.backend import Backend, Result, Sink
 from composer_ft.storage.fit_archive import FitArchive
 from composer_ft.storage.listing import Listing, manifest_name
 from composer_ft.storage.manifest import MANIFEST_COPY, RANK_ROLE, Damaged, FileEntry, Manifest
@@ -224,6 +224,11 @@ class Store:
     def take_shard(self, path: str) -> BinaryIO:
         """Hand over a shard. One that another rank has verified is only opened, as few of its bytes may be needed."""
         return self._kept.pop(path) if path in self._kept else self.backend.read(path)
+
+    def copy_file(self, entry: FileEntry, target: Sink) -> None:
+        """Write a checkpoint's file to ``target``, and raise ``Damaged`` at the end if it is not as committed."""
+        with self._opened(entry.path) as file:
+            verified_read.copy_verified(file, entry, target.write)
 
     def forget(self, manifest: Manifest) -> None:
         """Free what ``verify`` has kept of a checkpoint."""

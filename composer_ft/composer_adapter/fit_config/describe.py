@@ -47,8 +47,22 @@ def describe_fit(state: State, groups: Groups, with_structure: bool) -> Config:
         with_structure: Whether to say which parameters train. Callbacks can change that within a fit,
             so it is unknown after a fit that was passed without its checkpoint.
     """
+    loader = state.dataloader
+    assert loader is not None
+    is_finished = isinstance(loader, FinishedData)
+    config = describe_without_data(state, groups, with_structure and not is_finished)
+    if is_finished:
+        return {key: config[key] for key in ("seed", "optimizer", "lr")}
+    # A changed argument may mean other data, or only another cache size.
+    config[BITWISE] |= {f"dataset{path}": text for path, text in _dataset_arguments(dataset_of(loader)).items()}
+    for key, values in describe_data(loader, epoch_length(state)).items():
+        config.setdefault(key, {}).update(values)
+    return config
+
+
+def describe_without_data(state: State, groups: Groups, with_structure: bool) -> Config:
+    """As ``describe_fit``, for a trainer that may have no loader yet."""
     optimizer = state.optimizers[0]
-    assert state.dataloader is not None
     lr_is_derived = any(isinstance(scheduler, LambdaLR) for scheduler in state.schedulers)
     config: Config = {
         "seed": {"seed": state.rank_zero_seed},
@@ -68,24 +82,17 @@ def describe_fit(state: State, groups: Groups, with_structure: bool) -> Config:
                 f"{evaluator.label} every {interval_of(evaluator.eval_interval) or 'so often'}"
                 for evaluator in state.evaluators
             ],
-            # A changed argument may mean other data, or only another cache size.
-            **{f"dataset{path}": text for path, text in _dataset_arguments(dataset_of(state.dataloader)).items()},
             "torch": str(torch.__version__),
             "composer": composer.__version__,
             "numpy": np.__version__,
         },
     }
-    for key, values in describe_data(state.dataloader, epoch_length(state)).items():
-        config.setdefault(key, {}).update(values)
-
     for index, group in enumerate(groups):
         for name, value in group.items():
             is_of_this_attempt = is_accidental(value) or is_about_the_process(name, value)
             if name not in LEARNING_RATE_KEYS and not names_parameters(name) and not is_of_this_attempt:
                 config[BITWISE if name in KERNEL_CHOICES else "optimizer"][name + group_suffix(index)] = value
 
-    if isinstance(state.dataloader, FinishedData):
-        return {key: config[key] for key in ("seed", "optimizer", "lr")}
     if with_structure:
         config["optimizer"]["tensors in each group"] = [len(group["params"]) for group in optimizer.param_groups]
         sizes = {} if state.fsdp_config is None else sizes_under_fsdp1(state.model)

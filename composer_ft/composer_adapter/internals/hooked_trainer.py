@@ -27,9 +27,11 @@ class HookedTrainer(ComposerTrainer):
 
     def _more_setup(self) -> Config:
         """The part of a fit's configuration that ``State`` does not show."""
+        return self._scheduler_setup() | {BITWISE: {RANK_INVARIANT: self._runner.how_invariant()}}
+
+    def _scheduler_setup(self) -> Config:
         unit = "batch" if self._scheduler_step_frequency == TimeUnit.BATCH else "epoch"
-        scheduler = {"schedulers step every": unit} if self.state.schedulers else {}
-        return {"scheduler": scheduler, BITWISE: {RANK_INVARIANT: self._runner.how_invariant()}}
+        return {"scheduler": {"schedulers step every": unit} if self.state.schedulers else {}}
 
     def _iter_dataloader(self, trainer_mode: TrainerMode) -> Iterator[Any]:
         is_training = trainer_mode == TrainerMode.TRAIN

@@ -62,6 +62,11 @@ class TrainerObjects:
             self._see(self.schedulers, scheduler, f"scheduler {number}", policies.OptimizerRules(stops))
         return stops | set(map(id, state.schedulers))
 
+    def see_trunk(self, state: State, fits: int) -> None:
+        """Remember what a branch's script has built, as if it were the first of the trunk's ``fits``."""
+        self.graph.begin_trunk(fits)
+        self.see_hooks([*state.algorithms, *state.callbacks], self.see_fit(state, 0))
+
     def see_hooks(self, hooks: Iterable[Any], stops: set[int]) -> None:
         """Remember the user's hooks, each only once: what one makes in training is not there at a restart."""
         counts: Counter[str] = Counter()

@@ -7,14 +7,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from composer_ft.curriculum.config.names import known_name
-from composer_ft.curriculum.config.schema import Curriculum, EarlyStop, Export, Loss, Stage
+from composer_ft.curriculum.config.schema import Curriculum, EarlyStop, Export, Loss, Stage, StartFrom
 from composer_ft.curriculum.config.source import Keys, Source, read
 from composer_ft.errors import CurriculumError
 from composer_ft.storage.registry import SCHEMES, why_not_served
 from composer_ft.utils.parsing import unknown
 
 _MOST_MISTAKES = 20
-_SECTIONS: dict[str, Any] = {"early_stop": EarlyStop, "export": Export, "loss": Loss}
+_SECTIONS: dict[str, Any] = {"early_stop": EarlyStop, "export": Export, "loss": Loss, "start_from": StartFrom}
 _Mistakes = Iterator[tuple[Keys, str]]
 """The place and the cause of each."""
 
@@ -50,6 +50,11 @@ def _contradictions(curriculum: Curriculum) -> _Mistakes:
     for key, place in export.items():
         if place is not None and (problem := why_not_served(place)) is not None:
             yield ("export", key), problem
+    if (start := curriculum.start_from) is not None:
+        if (problem := why_not_served(start.run)) is not None:
+            yield ("start_from", "run"), problem
+        if len(points := start.model_dump(include={"stage", "step", "checkpoint"}, exclude_none=True)) > 1:
+            yield ("start_from",), f"takes one of stage, step and checkpoint, but has {' and '.join(points)}"
     try:
         curriculum.retention()
     except ValueError as error:

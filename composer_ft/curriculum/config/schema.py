@@ -16,6 +16,7 @@ from composer_ft.curriculum.config.values import (
     Positive,
     Ramp,
     SaveInterval,
+    Step,
     Text,
     Timeout,
     WallTime,
@@ -193,17 +194,38 @@ class Export(_Section):
     """The type to write the weights in; by default that in which they trained, and float32 with LoRA merged in."""
 
 
+class StartFrom(_Section):
+    """Begin at a checkpoint of another run, the trunk: by default its newest. The trunk is only read."""
+
+    run: Location
+    """The trunk's save_folder: a path relative to the working directory, or an object store's URL."""
+    stage: Name | None = None
+    """Begin at the end of the trunk's stage of this name."""
+    step: Step | None = None
+    """Begin at the checkpoint that the trunk saved after this many steps."""
+    checkpoint: Positive | None = None
+    """Begin at the checkpoint with this number, as composer-ft status lists them."""
+    weights_only: bool = False
+    """Take the weights alone. The optimizer, the clock and the data begin anew."""
+
+
+def _with_a_run(value: Any) -> Any:
+    return {"run": value} if isinstance(value, str) else value
+
+
 class Curriculum(_Section):
     """A composer_ft curriculum: one model, trained through stages."""
 
     run_name: Text
     """The run's name, as the loggers show it."""
     seed: int = Field(default=17, ge=0, lt=2**32)
-    """The seed of the model's first weights, the data and the training."""
+    """The seed of the model's first weights, the data and the training; a branch has its trunk's by default."""
     variables: Any = None
     """A free place for values that ${variables.name} or a YAML alias refers to."""
     save_folder: Location
     """Where the run is saved and resumed from: a path relative to the working directory, or an object store's URL."""
+    start_from: Annotated[StartFrom | None, BeforeValidator(_with_a_run, StartFrom | str | None)] = None
+    """Make this run a branch of another, such as {run: runs/trunk, stage: domain}, with the stages that follow."""
     save_interval: SaveInterval = "1ep"
     """How often to save, besides at each stage's end: in ep, ba, sp or tok, a wall time such as 10min, or auto."""
     save_num_checkpoints_to_keep: int = Field(default=-1, ge=-1)

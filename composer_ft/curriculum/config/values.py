@@ -114,6 +114,12 @@ def _count_or_time(value: Any) -> Any:
     return _time_in("ep", "ba", "sp", "tok").func(value)  # type: ignore[call-arg]
 
 
+def _step(value: Any) -> Any:
+    if isinstance(value, bool) or (isinstance(value, str) and not value.strip().isdigit()):
+        return _time_in("ba").func(value).removesuffix("ba")  # type: ignore[call-arg]
+    return value
+
+
 def _seconds_or_time(value: Any) -> Any:
     is_a_number = isinstance(value, int | float) and not isinstance(value, bool)
     return _time_in("sec").func(f"{value}s" if is_a_number else value)  # type: ignore[call-arg]
@@ -141,6 +147,7 @@ WallTime = Annotated[str, _time_in("sec")]
 Timeout = Annotated[str, BeforeValidator(_seconds_or_time, json_schema_input_type=float | str)]
 CountOrTime = Annotated[int | str, BeforeValidator(_count_or_time, json_schema_input_type=int | str)]
 Ramp = Annotated[tuple[float, float], BeforeValidator(_ramp, json_schema_input_type=float | str | list[float | str])]
+Step = Annotated[int, Field(ge=0), BeforeValidator(_step, json_schema_input_type=int | str)]
 Positive = Annotated[int, Field(gt=0)]
 Microbatch = Annotated[Any, BeforeValidator(_microbatch, json_schema_input_type=int | Literal["auto"] | None)]
 

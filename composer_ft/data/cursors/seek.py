@@ -8,6 +8,7 @@ from composer_ft.data.implicit_state import ImplicitState, generators_in
 from composer_ft.data.loader import ResumableLoader
 from composer_ft.data.microbatches import Cut
 from composer_ft.data.mixture import Mixture
+from composer_ft.data.tally import Tally, key_of, plain_pass
 from composer_ft.utils.logging import log_info
 
 
@@ -78,14 +79,13 @@ class MixtureCursor(SeekCursor):
 
     kind = "mixture"
 
-    def __init__(self, loader: ResumableLoader, implicit: ImplicitState, tally: dict[str, int]) -> None:
+    def __init__(self, loader: ResumableLoader, implicit: ImplicitState, tally: Tally) -> None:
         """``tally`` holds the samples that each source has given in the run. It is read and kept up to date."""
         super().__init__(loader, implicit)
         self._mixture: Mixture = loader.dataset  # type: ignore[assignment]
         self._tally = tally
-        # Another length or seed is another order, in which the old count means nothing.
         sources = self._mixture._stream_config()["sources"]
-        self._keys = [f"{name}/{length}/{loader._layout.seed}" for name, length in sources.items()]
+        self._keys = [key_of(name, length, loader._layout.seed) for name, length in sources.items()]
         self._earlier: list[int] | None = None
         """The samples that each source had given before the stream began; None until it does."""
         self._origin = self._drawn = 0
@@ -109,6 +109,9 @@ class MixtureCursor(SeekCursor):
     def _read(self, epoch: int, position: int) -> Iterator[Any]:
         if self._earlier is None:
             self._earlier = [self._tally.get(key, 0) if self._mixture._continues else 0 for key in self._keys]
+        found = zip(self._mixture._names, (plain_pass(self._tally, key) for key in self._keys), strict=True)
+        if plain_passes := {name: plain for name, plain in found if plain is not None}:
+            self._mixture._finish_passes(plain_passes)
         if position == 0:
             self._origin = self._drawn
         return self.loader._read(epoch, position, self._cut, self._origin, self._earlier)
