@@ -221,7 +221,7 @@ class Session:
             self._leave_evaluation_if_asked()
 
     def end_evaluation(self, scores: dict[str, float]) -> None:
-        self.attempt.account("eval_seconds")
+        self.attempt.count_evaluation(self._fit_state.batch, scores)
         self._progress.show_evaluation(self.attempt.step_of(self._fit_state.batch), scores)
         self._last_safe_point.end_evaluation(keep=self.saves_on_exception)
 

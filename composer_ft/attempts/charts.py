@@ -1,165 +1,163 @@
-"""Draw a run's timeline as SVG: its fits, attempts and saves over the curves."""
+"""Draw timelines as SVG: one run's fits, attempts and saves, or a lane for each of several runs, over the curves."""
 
-import math
-from collections.abc import Callable, Sequence
-from html import escape
-from typing import Any
+from collections.abc import Sequence
 
+from composer_ft.attempts import panels, svg
+from composer_ft.attempts.family import Member
+from composer_ft.attempts.history import History
+from composer_ft.attempts.panels import Axis
 from composer_ft.attempts.record import AttemptRecord
-from composer_ft.attempts.summary import Summary
+from composer_ft.attempts.summary import FitProgress, Summary
 from composer_ft.attempts.text import moment
-from composer_ft.attempts.trace import Trace
 
-_WIDTH = 1000
 _LEFT = 72
-_RIGHT = 984
 _FITS_TOP = 8
 _ATTEMPTS_TOP = 38
 _SAVES_TOP = 64
-_PANELS = (("loss", 1, 110, 180), ("learning rate", 2, 324, 110))
-"""A name, its column in ``Trace.curve``, and the top and height of its panel."""
-_BOTTOM = 434
+_LANE_HEIGHT = 34
 _RANKS_HEIGHT = 64
-_PIXELS_A_LETTER = 7
+_READABLE = 0.3
+"""The share of a chart's width below which a branch gets a closer look."""
 
-Scale = Callable[[float], float]
 
-
-def by_step(summary: Summary, traces: Sequence[Trace]) -> str:
-    """Draw the chart whose axis is the run's steps. ``traces`` has one trace for each attempt."""
-    numbered = enumerate(zip(summary.attempts, traces, strict=True), start=1)
-    trained = [(number, attempt, trace) for number, (attempt, trace) in numbered if attempt.steps]
-    last = max([summary.step, 1, *((attempt.first_step or 0) + attempt.steps for _, attempt, _ in trained)])
-    x = _scale(0, last, _LEFT, _RIGHT)
+def by_step(history: History) -> str:
+    """Draw one run along its own steps."""
+    summary = history.summary
+    axis = Axis(summary.first_step, max(history.last_step, summary.first_step + 1), _LEFT)
+    x = axis.x
+    curves, bottom = panels.draw([Member(history, 0, summary.folder, None, 0)], axis, _SAVES_TOP + 13)
     shapes = []
-    for number, fit in enumerate(summary.fits):
-        is_open = fit is summary.fits[-1] and not fit.finished
-        left = x(fit.first_step)
-        right = x(last if is_open else fit.first_step + fit.steps)
-        shapes.append(_box(left, right, _FITS_TOP, _BOTTOM - _FITS_TOP, f"stage{number % 2}", fit.title))
-        shapes.append(_label_within(left, right, _FITS_TOP + 17, fit.name or fit.title))
-    for number, attempt, trace in trained:
+    for number, (fit, first, last) in enumerate(_own_fits(history)):
+        shapes.append(svg.box(x(first), x(last), _FITS_TOP, bottom - _FITS_TOP, f"stage{number % 2}", fit.title))
+        shapes.append(svg.label_within(x(first), x(last), _FITS_TOP + 17, fit.name or fit.title))
+    for number, (attempt, trace) in enumerate(zip(summary.attempts, history.traces, strict=True), start=1):
+        if not attempt.steps:
+            continue
         first = attempt.first_step or 0
+        end = first + attempt.kept
         tip = _tooltip(number, attempt)
-        shapes.append(_box(x(first), x(first + attempt.kept), _ATTEMPTS_TOP, 12, "kept", tip))
-        shapes.append(_box(x(first + attempt.kept), x(first + attempt.steps), _ATTEMPTS_TOP + 13, 5, "lost", tip))
-        shapes.append(f'<path class="restart" d="M{x(first):.1f} {_ATTEMPTS_TOP}V{_BOTTOM}"/>')
-        shapes += [_tick(x(step), "save", f"saved step {step:,}") for step, _ in trace.saves]
-    shapes += [_tick(x(saved.step), "checkpoint", f"checkpoint {saved.number}") for saved in summary.checkpoints]
-    for name, column, top, height in _PANELS:
-        shapes += _panel(name, column, top, height, x, [(attempt, trace.curve) for _, attempt, trace in trained])
+        shapes.append(svg.box(x(first), x(end), _ATTEMPTS_TOP, 12, "kept", tip))
+        shapes.append(svg.box(x(end), x(first + attempt.steps), _ATTEMPTS_TOP + 13, 5, "lost", tip))
+        shapes.append(svg.path(x(first), _ATTEMPTS_TOP, f"V{bottom - 18}", "restart"))
+        shapes += [svg.path(x(step), _SAVES_TOP, "v13", "save", f"saved step {step:,}") for step, _ in trace.saves]
+    for saved in summary.checkpoints:
+        shapes.append(svg.path(x(saved.step), _SAVES_TOP, "v13", "checkpoint", f"checkpoint {saved.number}"))
     for name, top in (("fits", _FITS_TOP + 17), ("attempts", _ATTEMPTS_TOP + 11), ("saves", _SAVES_TOP + 11)):
-        shapes.append(_text(_LEFT - 8, top, name, "end"))
-    steps = [int(step) for step in _round_numbers(0, last, 8) if step == int(step)]
-    shapes += [_text(x(step), _BOTTOM + 18, f"{step:,}", "middle") for step in steps]
-    shapes.append(_text(_LEFT - 30, _BOTTOM + 18, "step", "end"))
-    return _svg(shapes, _BOTTOM + 28, "Fits, attempts and saves over the loss and the learning rate, by step")
+        shapes.append(svg.text(_LEFT - 8, top, name, "end"))
+    label = "Fits, attempts and saves over the loss, the learning rate and the scores, by step"
+    return svg.picture(shapes + curves, bottom + 8, label)
+
+
+def together(members: Sequence[Member], first: int, last: int) -> str:
+    """Draw the steps from ``first`` to ``last`` of several runs, on their common axis."""
+    axis = Axis(first, max(last, first + 1), _LEFT)
+    shown = [member for member in members if member.span[0] <= last and member.span[1] >= first]
+    tops = {member: 20 + _LANE_HEIGHT * row for row, member in enumerate(shown)}
+    curves, bottom = panels.draw(shown, axis, 4 + _LANE_HEIGHT * len(shown))
+    starts = {member.span[0] for member in shown if member.history.summary.branch and axis.shows(member.span[0])}
+    shapes = [svg.path(axis.x(step), 20, f"V{bottom - 18}", "restart") for step in sorted(starts)]
+    shapes += [svg.group(_lane(member, axis, tops), f"run run{member.index}") for member in shown]
+    return svg.picture(shapes + curves, bottom + 8, "Each run's fits and restarts over the curves of all, by step")
+
+
+def close_ups(members: Sequence[Member], first: int, last: int) -> list[tuple[int, int]]:
+    """Choose stretches of steps in which each branch can be read that is too short for the whole axis."""
+    spans = {member.span for member in members if member.history.summary.branch and member.span[1] > member.span[0]}
+    windows = [(first, last)]
+
+    def is_readable(span: tuple[int, int]) -> bool:
+        return any(low <= span[0] and span[1] <= high and _READABLE * (high - low) <= span[1] - span[0] for low, high in windows)
+
+    for start, end in sorted(spans, key=lambda span: (span[0] - span[1], span)):
+        if not is_readable((start, end)):
+            beside = [span for span in spans if span[0] < end and start < span[1] and span[1] - span[0] <= end - start]
+            low = min(span[0] for span in beside)
+            high = max(span[1] for span in beside)
+            windows.append((max(low - (high - low) // 10, first), high))
+    return sorted(set(windows[1:]))
+
+
+def _lane(member: Member, axis: Axis, tops: dict[Member, int]) -> list[str]:
+    """Draw a run as a bar with a piece for each fit, and mark its restarts, its lost steps and where it forks off."""
+    top = tops[member]
+    summary = member.history.summary
+
+    def x(step: int) -> float:
+        return axis.x(step + member.offset)
+
+    start = axis.x(member.span[0])
+    name = member.name + (f" (its step 0 is at {member.offset:,})" if member.offset else "")
+    is_late = start + svg.PIXELS_A_LETTER * len(name) > svg.RIGHT and start > svg.WIDTH / 2
+    shapes = [
+        svg.text(_LEFT - 28, top + 9, member.letter, "end", "letter"),
+        svg.path(_LEFT - 24, top + 5, "h18", "kept-line"),
+        svg.text(start - 6, top - 4, name, "end", "strong") if is_late else svg.label_within(start, svg.RIGHT, top - 4, name),
+        svg.box(start, max(x(summary.step), start + 1.5), top, 10, "bar", member.title),
+    ]
+    if member.trunk in tops and axis.shows(member.span[0]):
+        shapes.append(svg.path(start, tops[member.trunk] + 10, f"V{top}", "fork", f"started from {member.origin}"))
+    for fit, first, last in _own_fits(member.history):
+        shapes.append(svg.box(x(first), min(x(last), x(summary.step)), top, 10, "fit", f"{member.title}, {fit.title}"))
+    for number, attempt in enumerate(summary.attempts, start=1):
+        if attempt.first_step is None:
+            continue
+        tip = _tooltip(number, attempt)
+        end = attempt.first_step + attempt.kept
+        shapes.append(svg.box(x(end), x(attempt.first_step + attempt.steps), top + 11, 4, "lost", tip))
+        if number > 1 and axis.shows(attempt.first_step + member.offset):
+            shapes.append(svg.path(x(attempt.first_step), top, "l4 5l-4 5l-4 -5z", "restarted", tip))
+    return shapes
+
+
+def _own_fits(history: History) -> list[tuple[FitProgress, int, int]]:
+    """List the fits that a run has trained by itself, each with its first and last step."""
+    summary = history.summary
+    return [
+        (fit, fit.first_step, history.last_step if fit is summary.fits[-1] and not fit.finished else fit.first_step + fit.steps)
+        for fit in summary.fits
+        if not fit.inherited
+    ]
 
 
 def by_time(summary: Summary) -> str:
     """Draw the attempts along the wall clock, each divided into its start-up, its kept steps and its lost steps."""
     first = min(attempt.began for attempt in summary.attempts)
     last = max(attempt.began + attempt.allocated_seconds for attempt in summary.attempts)
-    x = _scale(first, last, _LEFT, _RIGHT)
-    shapes = [_text(_LEFT - 8, 23, "attempts", "end")]
+    x = svg.scale(first, last, _LEFT, svg.RIGHT)
+    shapes = [svg.text(_LEFT - 8, 23, "attempts", "end")]
     for number, attempt in enumerate(summary.attempts, start=1):
         at = attempt.began
         allocated = attempt.allocated_seconds
         starting = min(attempt.startup_seconds, allocated) if attempt.steps else allocated
         lost = (allocated - starting) * (attempt.steps - attempt.kept) / max(attempt.steps, 1)
         for kind, seconds in (("starting", starting), ("kept", allocated - starting - lost), ("lost", lost)):
-            shapes.append(_box(x(at), x(at + seconds), 8, 22, kind, _tooltip(number, attempt)))
+            shapes.append(svg.box(x(at), x(at + seconds), 8, 22, kind, _tooltip(number, attempt)))
             at += seconds
     bottom = 30
     if (most := max(attempt.world_size or 1 for attempt in summary.attempts)) > 1:
         bottom += 14 + _RANKS_HEIGHT
-        shapes += _ranks(summary.attempts, x, _scale(0, most, bottom, bottom - _RANKS_HEIGHT))
+        shapes += _ranks(summary.attempts, x, svg.scale(0, most, bottom, bottom - _RANKS_HEIGHT))
     shapes += [
-        _text(_LEFT, bottom + 18, f"{moment(first)} UTC", "start"),
-        _text(_RIGHT, bottom + 18, moment(last), "end"),
+        svg.text(_LEFT, bottom + 18, f"{moment(first)} UTC", "start"),
+        svg.text(svg.RIGHT, bottom + 18, moment(last), "end"),
     ]
-    return _svg(shapes, bottom + 26, "The attempts and their ranks by the wall clock")
+    return svg.picture(shapes, bottom + 26, "The attempts and their ranks by the wall clock")
 
 
-def _ranks(attempts: Sequence[AttemptRecord], x: Scale, y: Scale) -> list[str]:
+def _ranks(attempts: Sequence[AttemptRecord], x: svg.Scale, y: svg.Scale) -> list[str]:
     """Draw a bar for each attempt, as high as its number of ranks."""
-    shapes = [_text(_LEFT - 8, y(0) - 4, "ranks", "end"), f'<path class="grid" d="M{_LEFT} {y(0):.1f}H{_RIGHT}"/>']
+    shapes = [svg.text(_LEFT - 8, y(0) - 4, "ranks", "end"), svg.path(_LEFT, y(0), f"H{svg.RIGHT}", "grid")]
     for number, attempt in enumerate(attempts, start=1):
         size = attempt.world_size or 0
         left = x(attempt.began)
         right = x(attempt.began + attempt.allocated_seconds)
-        shapes.append(_box(left, right, y(size), y(0) - y(size), "ranks", _tooltip(number, attempt)))
-        if size and right - left > _PIXELS_A_LETTER * (len(str(size)) + 1):
-            shapes.append(_text((left + right) / 2, y(0) - 4, str(size), "middle", "strong"))
+        shapes.append(svg.box(left, right, y(size), y(0) - y(size), "ranks", _tooltip(number, attempt)))
+        if size and right - left > svg.PIXELS_A_LETTER * (len(str(size)) + 1):
+            shapes.append(svg.text((left + right) / 2, y(0) - 4, str(size), "middle", "strong"))
     return shapes
-
-
-def _panel(
-    name: str, column: int, top: int, height: int, x: Scale, curves: list[tuple[AttemptRecord, list[Any]]]
-) -> list[str]:
-    """Draw one curve: a line through the kept steps of all attempts, and a branch for each one's lost steps."""
-    values = [row[column] for _, rows in curves for row in rows if row[column] is not None]
-    shapes = [_text(_LEFT + 6, top - 8, name, "start", "strong")]
-    if not values:
-        return [*shapes, _text((_LEFT + _RIGHT) / 2, top + height / 2, "not recorded", "middle")]
-    low = min(0, *values)
-    high = max(values)
-    y = _scale(low, high, top + height, top + 6)
-    for value in _round_numbers(low, high, 5):
-        shapes.append(f'<path class="grid" d="M{_LEFT} {y(value):.1f}H{_RIGHT}"/>')
-        shapes.append(_text(_LEFT - 8, y(value) + 4, f"{value:.3g}", "end"))
-    kept: list[Any] = []
-    for attempt, rows in curves:
-        rows = [row for row in rows if row[column] is not None]
-        end = (attempt.first_step or 0) + attempt.kept
-        kept += [row for row in rows if row[0] <= end]
-        if lost := [row for row in rows if row[0] > end]:
-            shapes.append(_line([(x(row[0]), y(row[column])) for row in kept[-1:] + lost], "lost-line"))
-    return [*shapes, _line([(x(row[0]), y(row[column])) for row in kept], "kept-line")]
-
-
-def _scale(low: float, high: float, start: float, end: float) -> Scale:
-    return lambda value: start + (end - start) * (value - low) / ((high - low) or 1)
-
-
-def _round_numbers(low: float, high: float, most: int) -> list[float]:
-    if not 0 < high - low < math.inf:
-        return [low]
-    power = 10 ** math.floor(math.log10((high - low) / most))
-    step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= most)
-    return [step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
 def _tooltip(number: int, attempt: AttemptRecord) -> str:
     end = f"{attempt.status} ({attempt.reason})" if attempt.reason else attempt.status
     ranks = f" with {attempt.world_size} ranks" if (attempt.world_size or 1) > 1 else ""
     return f"attempt {number} on {attempt.host}{ranks}: {attempt.kept:,} of {attempt.steps:,} steps kept, {end}"
-
-
-def _box(left: float, right: float, top: float, height: float, kind: str, tip: str) -> str:
-    if right <= left:
-        return ""
-    place = f'x="{left:.1f}" y="{top}" width="{max(right - left, 0.5):.1f}" height="{height}"'
-    return f'<rect class="{kind}" {place}><title>{escape(tip)}</title></rect>'
-
-
-def _tick(x: float, kind: str, tip: str) -> str:
-    return f'<path class="{kind}" d="M{x:.1f} {_SAVES_TOP}v13"><title>{escape(tip)}</title></path>'
-
-
-def _line(places: list[tuple[float, float]], kind: str) -> str:
-    return f'<polyline class="{kind}" points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in places)}"/>'
-
-
-def _label_within(left: float, right: float, y: float, text: str) -> str:
-    room = int(right - left - 10) // _PIXELS_A_LETTER
-    shortened = text if len(text) <= room else text[: room - 1] + "…"
-    return _text(left + 6, y, shortened, "start", "strong") if room > 3 else ""
-
-
-def _text(x: float, y: float, text: str, anchor: str, kind: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" class="{kind}">{escape(text)}</text>'
-
-
-def _svg(shapes: list[str], height: int, label: str) -> str:
-    return f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{label}">{"".join(shapes)}</svg>'

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -112,7 +112,7 @@ class AttemptRecorder:
             thread.join()
         self._written_at = time.monotonic()
         texts = {self.path: json.dumps(self._record.to_dict()) + "\n"}
-        if self._steps:
+        if self._steps or self._trace.scores:
             texts[trace_path(self.name)] = self._trace.to_json()
         if wait:
             self._write(texts, is_last=not self.is_running)
@@ -126,6 +126,7 @@ class AttemptRecorder:
         self.account(None if self._steps else "startup_seconds")
         self._last_batch = batch
         self._offset = step - batch
+        self._trace.go_on_from(step)
         if (first_step := self._record.first_step) is None:
             self.update(fit=title, setup=setup, first_batch=batch, first_step=step)
         else:
@@ -156,6 +157,12 @@ class AttemptRecorder:
         self._steps += 1
         self._last_batch = batch
         self.account("step_seconds")
+
+    def count_evaluation(self, batch: int, scores: Mapping[str, float]) -> None:
+        """Record the scores of a step, which no manifest has unless that step is saved and kept."""
+        if self._record.first_step is not None:
+            self._trace.add_scores(self.step_of(batch), scores)
+        self.account("eval_seconds")
 
     def count_save(self, batch: int, seconds: float, least: float, waited: float, cost: float | None) -> None:
         """Record a save that took ``seconds`` to commit, or ``least`` if repeated, and for which a step ``waited``."""

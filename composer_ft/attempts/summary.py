@@ -9,7 +9,7 @@ from typing import Any
 
 from composer_ft.attempts.record import HEARTBEAT_SECONDS, AttemptRecord, read_attempts, with_kept_steps, without_no_ops
 from composer_ft.errors import CheckpointError
-from composer_ft.ledger.records import FitRecord, Ledger
+from composer_ft.ledger.records import Branch, FitRecord, Ledger
 from composer_ft.ledger.time import Span, Stamp
 from composer_ft.storage import lock
 from composer_ft.storage.backend import Backend
@@ -39,6 +39,8 @@ class FitProgress:
     steps: int
     fraction: float
     """Of its duration."""
+    inherited: bool
+    """Whether the trunk has trained it, and not this branch."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,12 @@ class Summary:
     warnings: list[str]
     decisions: list[dict[str, Any]]
     """Those of a ``SpikeGuard``, as of the newest checkpoint."""
+    branch: Branch | None
+
+    @property
+    def first_step(self) -> int:
+        """The step from which the run has trained by itself."""
+        return 0 if self.branch is None or self.branch.weights_only else self.branch.step
 
     def to_json(self) -> str:
         """Return the output of ``status --json``, in which the attempts have the key ``starts``."""
@@ -99,6 +107,11 @@ class Summary:
 
 def summarize(backend: Backend) -> Summary:
     """Read a run's manifests and the records of its attempts. It changes nothing, so the run may be training."""
+    return read_run(backend)[0]
+
+
+def read_run(backend: Backend) -> tuple[Summary, Ledger]:
+    """Return a run's summary, and the ledger that it is based on."""
     store = Store(backend)
     unreadable = list[str]()
     with store.reading():
@@ -123,12 +136,12 @@ def summarize(backend: Backend) -> Summary:
     seconds = _seconds(without_no_ops(attempts))
     left, scope = _steps_left(ledger)
     kept = sum(attempt.kept for attempt in attempts)
-    return Summary(
+    summary = Summary(
         folder=backend.location,
         state=_state(attempts, ledger) if live is None else "stalled" if live.stalled_since else "running",
         step=step,
         saved_step=saved,
-        fits=[_progress(record, index) for index, record in enumerate(ledger.records)],
+        fits=[_progress(record, index, index < ledger.inherited) for index, record in enumerate(ledger.records)],
         checkpoint_count=len(numbers),
         checkpoints=list(map(describe, manifests)),
         attempts=attempts,
@@ -140,7 +153,9 @@ def summarize(backend: Backend) -> Summary:
         seconds_left_of=scope,
         warnings=warnings + _stall(live) + _inexact_restarts(attempts) + _without_progress(attempts),
         decisions=manifests[-1].decisions if manifests else [],
+        branch=ledger.branch,
     )
+    return summary, ledger
 
 
 def describe(manifest: Manifest) -> Checkpoint:
@@ -173,7 +188,7 @@ def _newest_manifests(store: Store, numbers: list[int]) -> tuple[list[Manifest],
 
 def _state(attempts: list[AttemptRecord], ledger: Ledger) -> str:
     """Name the state of a run that is not running. It is ``idle`` if the script ended without an error within a fit."""
-    has_ended_early = not (ledger.records and ledger.records[-1].finished)
+    has_ended_early = not (ledger.own_records and ledger.records[-1].finished)
     return "idle" if not attempts or (attempts[-1].status == "finished" and has_ended_early) else attempts[-1].status
 
 
@@ -207,7 +222,7 @@ def _seconds(attempts: list[AttemptRecord]) -> Seconds:
     return Seconds(held, kept, lost, starting, saving, evaluating, other)
 
 
-def _progress(record: FitRecord, index: int) -> FitProgress:
+def _progress(record: FitRecord, index: int, is_inherited: bool) -> FitProgress:
     length = record.start.until(record.target)
     done = record.elapsed.batch
     left = _batches_until(record.now, record.target, record, record.elapsed)
@@ -221,12 +236,13 @@ def _progress(record: FitRecord, index: int) -> FitProgress:
         first_step=record.run_start.batch,
         steps=done,
         fraction=min(fraction, 1),
+        inherited=is_inherited,
     )
 
 
 def _steps_left(ledger: Ledger) -> tuple[float | None, str | None]:
     """Return the steps after the newest checkpoint, and whether those are of the ``run`` or of its last ``fit``."""
-    if not ledger.records:
+    if not ledger.own_records:
         return None, None
     record = ledger.records[-1]
     if ledger.total_duration is not None:

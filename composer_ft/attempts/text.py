@@ -2,16 +2,18 @@
 
 import datetime
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from composer_ft.attempts.record import AttemptRecord
 from composer_ft.attempts.summary import Checkpoint, FitProgress, Summary
+from composer_ft.ledger.records import Branch
 
 Row = tuple[str, ...]
 
 _MOST_SIZES = 20
+_COLUMNS_THAT_FIT = 6
 _FIT_COLUMNS = ("fit", "length", "saved steps", "progress")
 _CHECKPOINT_COLUMNS = ("number", "step", "place", "size", "scores")
 _DECISION_COLUMNS = ("action", "steps not learnt from", "why")
@@ -25,11 +27,22 @@ class Table:
     title: str
     header: Row
     rows: Sequence[Row]
+    best: Collection[tuple[int, int]] = ()
+    """The row and the column of each cell that stands out."""
+
+    def upright(self) -> "Table":
+        """Swap the rows and the columns if the table is wider than it is long, as a page scrolls down best."""
+        if len(self.header) <= max(len(self.rows) + 1, _COLUMNS_THAT_FIT):
+            return self
+        header, *rows = zip(self.header, *self.rows, strict=True)
+        return Table(self.title, header, rows, [(column - 1, row + 1) for row, column in self.best])
 
 
 def headlines(summary: Summary) -> list[str]:
     """Say in a few lines where the run stands, how long it has left, its goodput, and how its ranks have changed."""
     lines = [f"{summary.state.capitalize()} at step {summary.step:,}; saved up to step {summary.saved_step:,}."]
+    if summary.branch is not None:
+        lines.append(f"Started from {origin(summary.branch, summary.branch.run)}.")
     if summary.seconds_left and summary.state != "stalled":
         left = duration(summary.seconds_left)
         lines.append(f"About {left} left of the {summary.seconds_left_of}, at the pace so far.")
@@ -44,6 +57,13 @@ def headlines(summary: Summary) -> list[str]:
         earlier = "..., " * (len(sizes) > _MOST_SIZES)
         lines.append(f"Ranks over time: {earlier}{', '.join(map(str, sizes[-_MOST_SIZES:]))}.")
     return lines
+
+
+def origin(branch: Branch, trunk: str) -> str:
+    """Say where a branch comes from. ``trunk`` is what to call that run."""
+    weights = "the weights of " if branch.weights_only else ""
+    stage = f', "{branch.stage}"' if branch.stage else ""
+    return f"{weights}{trunk} at step {branch.step:,} (checkpoint {branch.checkpoint}{stage})"
 
 
 def tables(summary: Summary, most: int | None = None) -> list[Table]:
@@ -104,7 +124,8 @@ def moment(seconds: float) -> str:
 
 def _fit_row(fit: FitProgress) -> Row:
     progress = "finished" if fit.finished else f"{fit.fraction:.0%}"
-    return fit.title, fit.duration, f"{fit.steps:,}", "stopped early" if fit.stopped_early else progress
+    progress = "stopped early" if fit.stopped_early else progress
+    return fit.title, fit.duration, f"{fit.steps:,}", f"inherited, {progress}" if fit.inherited else progress
 
 
 def _checkpoint_row(checkpoint: Checkpoint) -> Row:

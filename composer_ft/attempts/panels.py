@@ -1,0 +1,215 @@
+"""Draw the loss, the learning rate and the scores of one run or of several, in panels over one step axis."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from composer_ft.attempts import svg
+from composer_ft.attempts.family import Member
+from composer_ft.attempts.history import Curve, History, Point
+from composer_ft.attempts.score_tables import mode_of, score_names
+
+_TITLE_HEIGHT = 34
+_AXIS_HEIGHT = 20
+_PIXELS_A_POINT = 2
+_MOST_DOTS = 40
+_LETTER_HEIGHT = 12
+_SPIKE = 4
+"""A value that is this many times the curves' usual level is off the scale."""
+_DIVERGED = 100
+"""A level that is this many times that at which the curves begin does not count as usual."""
+_LOGARITHMIC = 50
+"""The ratio of the highest value to the lowest from which a scale is logarithmic."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The steps that a chart shows, and the pixel at which they begin."""
+
+    first: int
+    last: int
+    left: int
+
+    def x(self, step: float) -> float:
+        """Return the pixel of a step, or the edge for one that is not shown."""
+        return svg.scale(self.first, self.last, self.left, svg.RIGHT)(min(max(step, self.first), self.last))
+
+    def shows(self, step: float) -> bool:
+        return self.first <= step <= self.last
+
+    def labels(self, y: float) -> list[str]:
+        steps = [int(step) for step in svg.round_numbers(self.first, self.last, 8) if step == int(step)]
+        clear = [step for step in steps if self.x(step) + len(f"{step:,}") * svg.PIXELS_A_LETTER / 2 < svg.WIDTH]
+        return [svg.text(4, y, "step", "start"), *(svg.text(self.x(step), y, f"{step:,}", "middle") for step in clear)]
+
+
+@dataclass(frozen=True)
+class _Panel:
+    title: str
+    height: int
+    curve_of: Callable[[History], Curve]
+    is_a_score: bool = False
+    has_spikes: bool = False
+    """Whether it is a kind of loss, which can blow up, and can fall by orders of magnitude."""
+    from_zero: bool = False
+
+
+def draw(members: Sequence[Member], axis: Axis, top: int) -> tuple[list[str], int]:
+    """Draw all panels downwards from ``top``, and return them with the pixel at which they end."""
+    histories = [member.history for member in members]
+    panels = [
+        _Panel("loss", 200, lambda history: history.loss, has_spikes=True),
+        _Panel("learning rate", 100, lambda history: history.learning_rate, from_zero=True),
+        *(_score_panel(name, histories) for name in score_names(histories)),
+    ]
+    shapes = []
+    for panel in panels:
+        curves = {member: _shown(panel.curve_of(member.history), member.offset, axis) for member in members}
+        curves = {member: curve for member, curve in curves.items() if curve.kept or curve.lost}
+        if curves or not panel.is_a_score:
+            top += _TITLE_HEIGHT
+            shapes += _draw_panel(panel, curves, axis, top, is_alone=len(members) == 1)
+            top += panel.height + _AXIS_HEIGHT
+            shapes += axis.labels(top - 3)
+    return shapes, top
+
+
+def _score_panel(name: str, histories: Sequence[History]) -> _Panel:
+    falls = mode_of(name, histories) == "min"
+    return _Panel(name, 110, lambda history: Curve(history.scores.get(name, []), []), True, falls)
+
+
+def _shown(curve: Curve, offset: int, axis: Axis) -> Curve:
+    """Move a curve to the common axis, and cut it to the steps shown. A line that crosses an edge ends on it."""
+
+    def cut(points: list[Point]) -> list[Point]:
+        points = [(step + offset, value) for step, value in points]
+        edges = [
+            (edge, svg.scale(start, end, before, after)(edge))
+            for (start, before), (end, after) in itertools.pairwise(points)
+            for edge in (axis.first, axis.last)
+            if start < edge < end
+        ]
+        return sorted([point for point in points if axis.shows(point[0])] + edges, key=lambda point: point[0])
+
+    return Curve(cut(curve.kept), list(filter(None, map(cut, curve.lost))))
+
+
+def _draw_panel(panel: _Panel, curves: dict[Member, Curve], axis: Axis, top: int, is_alone: bool) -> list[str]:
+    if not curves:
+        middle = (axis.left + svg.RIGHT) / 2
+        return [_title(panel, axis, top), svg.text(middle, top + panel.height / 2, "not recorded", "middle")]
+    values = _Values.of(panel, list(curves.values()), top)
+    shapes = [_title(replace(panel, title=panel.title + " (log scale)" * values.is_logarithmic), axis, top)]
+    for value, label in values.ticks():
+        shapes.append(svg.path(axis.left, values.y(value), f"H{svg.RIGHT}", "grid"))
+        shapes.append(svg.text(axis.left - 8, values.y(value) + 4, label, "end"))
+    ends: list[tuple[float, float, Member]] = []
+    for member, curve in curves.items():
+        name = "" if is_alone else f"{member.title}, "
+        parts = [svg.line(line, "lost-line") for lost in curve.lost for line in _lines(lost, axis, values) if is_alone]
+        lines = _lines(curve.kept, axis, values)
+        parts += [svg.line(line, "kept-line", name + panel.title) for line in lines]
+        recorded = {step + member.offset for step, _ in panel.curve_of(member.history).kept}
+        marked = [*curve.kept, *itertools.chain.from_iterable(curve.lost)]
+        has_dots = len(curve.kept) <= (_MOST_DOTS if panel.is_a_score else 1)
+        parts += _marks([point for point in marked if point[0] in recorded or is_alone], axis, values, name, has_dots)
+        shapes.append(svg.group(parts, "alone" if is_alone else f"run run{member.index}"))
+        if lines and not is_alone:
+            ends.append((*lines[-1][-1], member))
+    return shapes + _letters(ends, top + panel.height)
+
+
+def _title(panel: _Panel, axis: Axis, top: int) -> str:
+    return svg.label_within(axis.left, svg.RIGHT, top - 10, panel.title)
+
+
+@dataclass(frozen=True)
+class _Values:
+    """The vertical axis of a panel."""
+
+    low: float
+    high: float
+    is_logarithmic: bool
+    top: int
+    bottom: int
+
+    @classmethod
+    def of(cls, panel: _Panel, curves: Sequence[Curve], top: int) -> "_Values":
+        """Fit it to the curves, but not to their spikes, which would flatten all the rest."""
+        series = [
+            [value for _, value in curve.kept or itertools.chain(*curve.lost) if math.isfinite(value)]
+            for curve in curves
+        ]
+        limit = _spike_limit(list(filter(None, series))) if panel.has_spikes else math.inf
+        values = [value for value in itertools.chain(*series) if abs(value) <= limit] or [0]
+        low = min(0, *values) if panel.from_zero else min(values)
+        high = max(values)
+        is_logarithmic = panel.has_spikes and 0 < low * _LOGARITHMIC < high
+        return cls(low, high, is_logarithmic, top, top + panel.height)
+
+    def y(self, value: float) -> float:
+        """Return the pixel of a value, or the edge for one that is off the scale."""
+        if self.low == self.high:
+            return (self.top + self.bottom) / 2 if value == self.low else self.top if value > self.low else self.bottom
+        warp = math.log if self.is_logarithmic else float
+        shown = min(max(value, self.low), self.high)
+        return svg.scale(warp(self.low), warp(self.high), self.bottom - 4, self.top + 6)(warp(shown))
+
+    def ticks(self) -> list[tuple[float, str]]:
+        if self.is_logarithmic:
+            powers = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
+            values = [10.0**power for power in powers[:: len(powers) // 6 + 1]]
+            values = sorted({value * factor for value in values for factor in (0.3, 1, 3)}) if len(values) < 3 else values
+            return [(value, f"{value:g}") for value in values if self.low <= value <= self.high]
+        values = svg.round_numbers(self.low, self.high, 5)
+        return [(value, f"{value:.7g}" if len(values) > 1 else f"{value:.4g}") for value in values]
+
+
+def _spike_limit(series: Sequence[Sequence[float]]) -> float:
+    """Return the size above which a value is a spike. A loss may begin high, so its beginning counts as usual too."""
+    starts = [abs(statistics.median_low(values[:3])) for values in series]
+    levels = starts + [abs(statistics.median_low(values)) for values in series]
+    beginning = max(starts[0], statistics.median_low(starts)) if starts else 0
+    return _SPIKE * max(level for level in levels if level <= _DIVERGED * beginning) if beginning else math.inf
+
+
+def _lines(points: Sequence[Point], axis: Axis, values: _Values) -> list[list[tuple[float, float]]]:
+    """Turn points into lines, with gaps where they are not finite. Points that lie too close to see are averaged."""
+    lines = []
+    for is_finite, stretch in itertools.groupby(points, key=lambda point: math.isfinite(point[1])):
+        if is_finite:
+            places = [(axis.x(step), values.y(value)) for step, value in stretch]
+            columns = [list(near) for _, near in itertools.groupby(places, lambda place: place[0] // _PIXELS_A_POINT)]
+            lines.append([(column[-1][0], statistics.fmean(y for _, y in column)) for column in columns])
+    return lines
+
+
+def _marks(points: Sequence[Point], axis: Axis, values: _Values, name: str, has_dots: bool) -> list[str]:
+    """Draw a cross for a value that is not finite, a triangle for one off the scale, and with ``has_dots`` a dot."""
+    shapes = {}
+    for step, value in points:
+        x = axis.x(step)
+        tip = f"{name}step {step:,}: {value:.6g}"
+        if not math.isfinite(value):
+            shapes["cross", x // 8] = svg.path(x - 3.5, values.top - 4, "l7 7m0 -7l-7 7", "not-finite", tip)
+        elif value > values.high:
+            shapes["above", x // 8] = svg.path(x, values.top - 4, "l4 7h-8z", "off-scale", tip)
+        elif value < values.low:
+            shapes["below", x // 8] = svg.path(x, values.bottom + 4, "l4 -7h-8z", "off-scale", tip)
+        elif has_dots:
+            shapes["dot", x] = svg.dot(x, values.y(value), "score", tip)
+    return list(shapes.values())
+
+
+def _letters(ends: Sequence[tuple[float, float, Member]], bottom: int) -> list[str]:
+    """Write each run's letter at the end of its line, so that no reader depends on colour. They move up for room."""
+    taken: list[tuple[float, float]] = []
+    shapes = []
+    for x, y, member in sorted(ends, key=lambda end: -end[1]):
+        y = min([y + 4, bottom, *(other - _LETTER_HEIGHT for near, other in taken if abs(near - x) < _LETTER_HEIGHT)])
+        taken.append((x, y))
+        shapes.append(svg.group([svg.text(x + 7, y, member.letter, "start", "letter")], f"run run{member.index}"))
+    return shapes
