@@ -14,7 +14,8 @@ _LEFT = 72
 _FITS_TOP = 8
 _ATTEMPTS_TOP = 38
 _SAVES_TOP = 64
-_LANE_HEIGHT = 34
+_LANE_HEIGHT = 38
+_BAR_HEIGHT = 14
 _RANKS_HEIGHT = 64
 _READABLE = 0.3
 """The share of a chart's width below which a branch gets a closer look."""
@@ -56,7 +57,11 @@ def together(members: Sequence[Member], first: int, last: int) -> str:
     curves, bottom = panels.draw(shown, axis, 4 + _LANE_HEIGHT * len(shown))
     starts = {member.span[0] for member in shown if member.history.summary.branch and axis.shows(member.span[0])}
     shapes = [svg.path(axis.x(step), 20, f"V{bottom - 18}", "restart") for step in sorted(starts)]
-    shapes += [svg.group(_lane(member, axis, tops), f"run run{member.index}") for member in shown]
+    for member in shown:
+        if member.trunk in tops and axis.shows(member.span[0]):
+            fork = svg.path(axis.x(member.span[0]), tops[member.trunk], f"V{tops[member]}", "fork")
+            shapes.append(fork)
+    shapes += [svg.group(_lane(member, axis, tops[member]), f"run run{member.index}") for member in shown]
     return svg.picture(shapes + curves, bottom + 8, "Each run's fits and restarts over the curves of all, by step")
 
 
@@ -66,7 +71,10 @@ def close_ups(members: Sequence[Member], first: int, last: int) -> list[tuple[in
     windows = [(first, last)]
 
     def is_readable(span: tuple[int, int]) -> bool:
-        return any(low <= span[0] and span[1] <= high and _READABLE * (high - low) <= span[1] - span[0] for low, high in windows)
+        return any(
+            low <= span[0] and span[1] <= high and _READABLE * (high - low) <= span[1] - span[0]
+            for low, high in windows
+        )
 
     for start, end in sorted(spans, key=lambda span: (span[0] - span[1], span)):
         if not is_readable((start, end)):
@@ -77,9 +85,8 @@ def close_ups(members: Sequence[Member], first: int, last: int) -> list[tuple[in
     return sorted(set(windows[1:]))
 
 
-def _lane(member: Member, axis: Axis, tops: dict[Member, int]) -> list[str]:
-    """Draw a run as a bar with a piece for each fit, and mark its restarts, its lost steps and where it forks off."""
-    top = tops[member]
+def _lane(member: Member, axis: Axis, top: int) -> list[str]:
+    """Draw a run as a bar with a piece for each fit, and mark its restarts and its lost steps."""
     summary = member.history.summary
 
     def x(step: int) -> float:
@@ -87,25 +94,30 @@ def _lane(member: Member, axis: Axis, tops: dict[Member, int]) -> list[str]:
 
     start = axis.x(member.span[0])
     name = member.name + (f" (its step 0 is at {member.offset:,})" if member.offset else "")
-    is_late = start + svg.PIXELS_A_LETTER * len(name) > svg.RIGHT and start > svg.WIDTH / 2
+    if start + svg.PIXELS_A_LETTER * (len(name) + 2) > svg.RIGHT and start > svg.WIDTH / 2:
+        label = svg.text(start - 8, top + 11, name, "end", "strong")
+    else:
+        label = svg.label_within(start, svg.RIGHT, top - 4, name)
     shapes = [
-        svg.text(_LEFT - 28, top + 9, member.letter, "end", "letter"),
-        svg.path(_LEFT - 24, top + 5, "h18", "kept-line"),
-        svg.text(start - 6, top - 4, name, "end", "strong") if is_late else svg.label_within(start, svg.RIGHT, top - 4, name),
-        svg.box(start, max(x(summary.step), start + 1.5), top, 10, "bar", member.title),
+        label,
+        svg.text(_LEFT - 32, top + 11, member.letter, "end", "letter"),
+        svg.path(_LEFT - 28, top + 7, "h20", "kept-line"),
+        svg.box(start, max(x(summary.step), start + 2), top, _BAR_HEIGHT, "bar", member.title),
     ]
-    if member.trunk in tops and axis.shows(member.span[0]):
-        shapes.append(svg.path(start, tops[member.trunk] + 10, f"V{top}", "fork", f"started from {member.origin}"))
     for fit, first, last in _own_fits(member.history):
-        shapes.append(svg.box(x(first), min(x(last), x(summary.step)), top, 10, "fit", f"{member.title}, {fit.title}"))
+        left = max(x(first), start)
+        right = x(min(last, summary.step))
+        if right - left > svg.PIXELS_A_LETTER:
+            shapes.append(svg.box(left, right, top, _BAR_HEIGHT, "fit", f"{member.title}, {fit.title}"))
+            shapes.append(svg.label_within(left, right, top + 11, fit.name or fit.title, "on-bar"))
     for number, attempt in enumerate(summary.attempts, start=1):
         if attempt.first_step is None:
             continue
+        first = attempt.first_step
         tip = _tooltip(number, attempt)
-        end = attempt.first_step + attempt.kept
-        shapes.append(svg.box(x(end), x(attempt.first_step + attempt.steps), top + 11, 4, "lost", tip))
-        if number > 1 and axis.shows(attempt.first_step + member.offset):
-            shapes.append(svg.path(x(attempt.first_step), top, "l4 5l-4 5l-4 -5z", "restarted", tip))
+        shapes.append(svg.box(x(first + attempt.kept), x(first + attempt.steps), top + _BAR_HEIGHT + 1, 4, "lost", tip))
+        if number > 1 and axis.shows(first + member.offset):
+            shapes.append(svg.path(x(first), top + _BAR_HEIGHT - 3, "l4 5l-4 5l-4 -5z", "restarted", tip))
     return shapes
 
 
@@ -113,7 +125,11 @@ def _own_fits(history: History) -> list[tuple[FitProgress, int, int]]:
     """List the fits that a run has trained by itself, each with its first and last step."""
     summary = history.summary
     return [
-        (fit, fit.first_step, history.last_step if fit is summary.fits[-1] and not fit.finished else fit.first_step + fit.steps)
+        (
+            fit,
+            fit.first_step,
+            history.last_step if fit is summary.fits[-1] and not fit.finished else fit.first_step + fit.steps,
+        )
         for fit in summary.fits
         if not fit.inherited
     ]

@@ -84,7 +84,9 @@ def _find_trunk(history: History, histories: Sequence[History]) -> int | None:
         place
         for place, other in others.items()
         if PurePosixPath(other.summary.folder).name == PurePosixPath(branch.run).name
-        if any(fit.name == branch.stage and 0 <= branch.step - fit.first_step <= fit.steps for fit in other.summary.fits)
+        if any(
+            fit.name == branch.stage and 0 <= branch.step - fit.first_step <= fit.steps for fit in other.summary.fits
+        )
     ]
     return alike[0] if len(alike) == 1 else None
 

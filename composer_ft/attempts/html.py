@@ -15,12 +15,12 @@ BEGINNING = (
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
 """How the reports of all releases begin, which tells them from other files."""
-_COLOURS = 7
+_COLOURS = 6
 _DASHES = ("none", "7 4", "1 4", "9 4 1 4")
 """With the colours, which are made for colour-blind readers, these tell more runs apart."""
-_MARKS = "▲ off the scale, × not finite"
+_MARKS = "▲ off the scale, ✕ not finite"
 _BEST = "The best is marked where it is known whether lower (↓) or higher (↑) is better."
-_RUN_COLUMNS = ("run", "started from", "state", "own steps", "restarts", "lost", "goodput")
+_RUN_COLUMNS = ("run", "started from", "state", "step", "own steps", "restarts", "lost", "goodput")
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --faint: #5d6778; --rule: #d9dee6; --band: #f1f4f8;
         --kept: #1f6fd0; --lost: #e0711a; --starting: #9aa5b5; --paper: #fff; --best: #fdf0c2;
@@ -49,10 +49,12 @@ i.checkpoint { background: var(--ink); width: 3px } i.save { background: var(--s
 polyline { fill: none; stroke-linejoin: round; stroke-linecap: round } .alone { --run: var(--kept) }
 .kept-line { stroke: var(--run); stroke-width: 1.6; stroke-dasharray: var(--dashes, none) }
 .lost-line { stroke: var(--lost); stroke-width: 6; opacity: .55 }
-.bar, .score, .off-scale { fill: var(--run) } .not-finite, .fork { stroke: var(--run); stroke-width: 1.5 }
+.bar, .score, .off-scale { fill: var(--run) } .not-finite { stroke: var(--run); stroke-width: 1.5 }
+.fork { stroke: var(--faint) } text.on-bar { fill: var(--paper); font-size: 11px; font-weight: 600 }
 .fit { fill: transparent; stroke: var(--paper) } .restarted { fill: var(--paper); stroke: var(--ink) }
 text.letter { fill: var(--run); font-weight: 700; paint-order: stroke; stroke: var(--paper); stroke-width: 3 }
-th, td { vertical-align: top; white-space: pre-line; overflow-wrap: break-word; max-width: 26em }
+th, td { vertical-align: top; white-space: pre-line; overflow-wrap: break-word; max-width: 30em }
+table { font-size: .93em }
 mark { background: var(--best); color: inherit; font-weight: 700; padding: .1em .3em; margin-left: -.3em }
 details { margin-top: .8em } summary { cursor: pointer; font-weight: 600; overflow-wrap: anywhere }
 """
@@ -79,7 +81,9 @@ def _one_run(history: History) -> list[str]:
         *(f"<p>{escape(line)}</p>" for line in text.headlines(summary)),
         *map(_warning, summary.warnings),
         f"<h2>By step</h2>{_scrolling(charts.by_step(history))}",
-        _legend(_MARKS, kept="kept", lost="lost and redone", save="a save", checkpoint="one of the newest kept checkpoints"),
+        _legend(
+            _MARKS, kept="kept", lost="lost and redone", save="a save", checkpoint="one of the newest kept checkpoints"
+        ),
         _table(score_tables.scores_by_step(history), _BEST),
     ]
     if summary.attempts:
@@ -112,15 +116,15 @@ def _run_row(member: Member) -> text.Row:
     summary = member.history.summary
     restarts = max(len(without_no_ops(summary.attempts)) - 1, 0)
     goodput = "" if summary.goodput is None else f"{summary.goodput:.1%}"
-    steps = f"{summary.first_step:,} to {summary.step:,}" if summary.step > summary.first_step else "none"
-    return member.title, member.origin, summary.state, steps, f"{restarts:,}", f"{summary.steps_redone:,}", goodput
+    counts = summary.step, summary.step - summary.first_step, restarts, summary.steps_redone
+    return member.title, member.origin, summary.state, *(f"{count:,}" for count in counts), goodput
 
 
 def _style_of(index: int) -> str:
     """Give a run its colour and dashes, and have the others fade while the pointer is on it."""
-    lap, colour = divmod(index, _COLOURS)
+    lap, colour = divmod(index - 1, _COLOURS) if index else (0, -1)  # Grey is the first run's alone.
     return (
-        f".run{index} {{ --run: var(--c{colour}); --dashes: {_DASHES[lap % len(_DASHES)]} }} "
+        f".run{index} {{ --run: var(--c{colour + 1}); --dashes: {_DASHES[lap % len(_DASHES)]} }} "
         f"svg:has(.run{index}:hover) .run:not(.run{index}) {{ opacity: .15 }}\n"
     )
 

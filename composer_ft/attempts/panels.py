@@ -13,13 +13,14 @@ from composer_ft.attempts.score_tables import mode_of, score_names
 
 _TITLE_HEIGHT = 34
 _AXIS_HEIGHT = 20
-_PIXELS_A_POINT = 2
 _MOST_DOTS = 40
 _LETTER_HEIGHT = 12
 _SPIKE = 4
 """A value that is this many times the curves' usual level is off the scale."""
 _DIVERGED = 100
 """A level that is this many times that at which the curves begin does not count as usual."""
+_STEEPEST_START = 10_000
+"""A first value that is this many times one of the next is a spike, and not where the curve begins."""
 _LOGARITHMIC = 50
 """The ratio of the highest value to the lowest from which a scale is logarithmic."""
 
@@ -54,19 +55,21 @@ class _Panel:
     has_spikes: bool = False
     """Whether it is a kind of loss, which can blow up, and can fall by orders of magnitude."""
     from_zero: bool = False
+    smoothing: int = 1
+    """The pixels over which it is averaged where there are several runs, whose noise would hide each other."""
 
 
 def draw(members: Sequence[Member], axis: Axis, top: int) -> tuple[list[str], int]:
     """Draw all panels downwards from ``top``, and return them with the pixel at which they end."""
     histories = [member.history for member in members]
     panels = [
-        _Panel("loss", 200, lambda history: history.loss, has_spikes=True),
+        _Panel("loss", 200, lambda history: history.loss, has_spikes=True, smoothing=8),
         _Panel("learning rate", 100, lambda history: history.learning_rate, from_zero=True),
         *(_score_panel(name, histories) for name in score_names(histories)),
     ]
     shapes = []
     for panel in panels:
-        curves = {member: _shown(panel.curve_of(member.history), member.offset, axis) for member in members}
+        curves = {member: _shown(_from_the_fork(panel, member), member.offset, axis) for member in members}
         curves = {member: curve for member, curve in curves.items() if curve.kept or curve.lost}
         if curves or not panel.is_a_score:
             top += _TITLE_HEIGHT
@@ -79,6 +82,18 @@ def draw(members: Sequence[Member], axis: Axis, top: int) -> tuple[list[str], in
 def _score_panel(name: str, histories: Sequence[History]) -> _Panel:
     falls = mode_of(name, histories) == "min"
     return _Panel(name, 110, lambda history: Curve(history.scores.get(name, []), []), True, falls)
+
+
+def _from_the_fork(panel: _Panel, member: Member) -> Curve:
+    """Return a run's curve. A branch's scores begin with its trunk's for the same weights, where there is one."""
+    curve = panel.curve_of(member.history)
+    summary = member.history.summary
+    if not (panel.is_a_score and member.trunk and summary.branch and curve.kept):
+        return curve
+    shared = dict(panel.curve_of(member.trunk.history).kept).get(summary.branch.step)
+    if shared is None or curve.kept[0][0] <= summary.first_step:
+        return curve
+    return Curve([(summary.first_step, shared), *curve.kept], [])
 
 
 def _shown(curve: Curve, offset: int, axis: Axis) -> Curve:
@@ -107,19 +122,22 @@ def _draw_panel(panel: _Panel, curves: dict[Member, Curve], axis: Axis, top: int
         shapes.append(svg.path(axis.left, values.y(value), f"H{svg.RIGHT}", "grid"))
         shapes.append(svg.text(axis.left - 8, values.y(value) + 4, label, "end"))
     ends: list[tuple[float, float, Member]] = []
+    pixels = 1 if is_alone else panel.smoothing
     for member, curve in curves.items():
         name = "" if is_alone else f"{member.title}, "
-        parts = [svg.line(line, "lost-line") for lost in curve.lost for line in _lines(lost, axis, values) if is_alone]
-        lines = _lines(curve.kept, axis, values)
+        lost = [line for points in curve.lost for line in _lines(points, axis, values, pixels) if is_alone]
+        lines = _lines(curve.kept, axis, values, pixels)
+        parts = [svg.line(line, "lost-line") for line in lost]
         parts += [svg.line(line, "kept-line", name + panel.title) for line in lines]
-        recorded = {step + member.offset for step, _ in panel.curve_of(member.history).kept}
-        marked = [*curve.kept, *itertools.chain.from_iterable(curve.lost)]
+        # The points at which a line was cut, or joined to its trunk's, were never measured.
+        whole = panel.curve_of(member.history)
+        measured = [(step + member.offset, value) for step, value in itertools.chain(whole.kept, *whole.lost)]
         has_dots = len(curve.kept) <= (_MOST_DOTS if panel.is_a_score else 1)
-        parts += _marks([point for point in marked if point[0] in recorded or is_alone], axis, values, name, has_dots)
+        parts += _marks([point for point in measured if axis.shows(point[0])], axis, values, name, has_dots)
         shapes.append(svg.group(parts, "alone" if is_alone else f"run run{member.index}"))
-        if lines and not is_alone:
+        if lines and not is_alone and axis.x(member.span[1]) - axis.x(member.span[0]) > _LETTER_HEIGHT:
             ends.append((*lines[-1][-1], member))
-    return shapes + _letters(ends, top + panel.height)
+    return shapes + _letters(ends, top, top + panel.height)
 
 
 def _title(panel: _Panel, axis: Axis, top: int) -> str:
@@ -139,12 +157,9 @@ class _Values:
     @classmethod
     def of(cls, panel: _Panel, curves: Sequence[Curve], top: int) -> "_Values":
         """Fit it to the curves, but not to their spikes, which would flatten all the rest."""
-        series = [
-            [value for _, value in curve.kept or itertools.chain(*curve.lost) if math.isfinite(value)]
-            for curve in curves
-        ]
-        limit = _spike_limit(list(filter(None, series))) if panel.has_spikes else math.inf
-        values = [value for value in itertools.chain(*series) if abs(value) <= limit] or [0]
+        kept = (curve.kept or itertools.chain(*curve.lost) for curve in curves)
+        series = list(filter(None, ([value for _, value in points if math.isfinite(value)] for points in kept)))
+        values = (_without_spikes(series) if panel.has_spikes and series else [*itertools.chain(*series)]) or [0]
         low = min(0, *values) if panel.from_zero else min(values)
         high = max(values)
         is_logarithmic = panel.has_spikes and 0 < low * _LOGARITHMIC < high
@@ -162,28 +177,41 @@ class _Values:
         if self.is_logarithmic:
             powers = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
             values = [10.0**power for power in powers[:: len(powers) // 6 + 1]]
-            values = sorted({value * factor for value in values for factor in (0.3, 1, 3)}) if len(values) < 3 else values
+            values = (
+                sorted({value * factor for value in values for factor in (0.3, 1, 3)}) if len(values) < 3 else values
+            )
             return [(value, f"{value:g}") for value in values if self.low <= value <= self.high]
         values = svg.round_numbers(self.low, self.high, 5)
         return [(value, f"{value:.7g}" if len(values) > 1 else f"{value:.4g}") for value in values]
 
 
-def _spike_limit(series: Sequence[Sequence[float]]) -> float:
-    """Return the size above which a value is a spike. A loss may begin high, so its beginning counts as usual too."""
-    starts = [abs(statistics.median_low(values[:3])) for values in series]
+def _without_spikes(series: Sequence[Sequence[float]]) -> list[float]:
+    """Return the curves' values without the spikes and their flanks. A loss begins high, so that counts as usual."""
+    early = [[abs(value) for value in values[:3]] for values in series]
+    starts = [next(size for size in sizes if size <= _STEEPEST_START * min(sizes)) for sizes in early]
     levels = starts + [abs(statistics.median_low(values)) for values in series]
-    beginning = max(starts[0], statistics.median_low(starts)) if starts else 0
-    return _SPIKE * max(level for level in levels if level <= _DIVERGED * beginning) if beginning else math.inf
+    beginning = max(starts[0], statistics.median_low(starts))
+    usual = max(level for level in levels if level <= _DIVERGED * beginning) or math.inf
+    stretches = (
+        list(stretch) for values in series for _, stretch in itertools.groupby(values, lambda value: abs(value) > usual)
+    )
+    return [value for stretch in stretches if max(map(abs, stretch)) <= _SPIKE * usual for value in stretch]
 
 
-def _lines(points: Sequence[Point], axis: Axis, values: _Values) -> list[list[tuple[float, float]]]:
-    """Turn points into lines, with gaps where they are not finite. Points that lie too close to see are averaged."""
+def _lines(points: Sequence[Point], axis: Axis, values: _Values, pixels: int) -> list[list[tuple[float, float]]]:
+    """Turn points into lines, with gaps where they are not finite. Those within so many ``pixels`` are averaged."""
+
+    def merged(near: list[Point]) -> tuple[float, float]:
+        heights = [values.y(value) for _, value in near]
+        has_a_spike = any(value > values.high for _, value in near)
+        return axis.x(near[-1][0]), min(heights) if has_a_spike else statistics.fmean(heights)
+
     lines = []
     for is_finite, stretch in itertools.groupby(points, key=lambda point: math.isfinite(point[1])):
         if is_finite:
-            places = [(axis.x(step), values.y(value)) for step, value in stretch]
-            columns = [list(near) for _, near in itertools.groupby(places, lambda place: place[0] // _PIXELS_A_POINT)]
-            lines.append([(column[-1][0], statistics.fmean(y for _, y in column)) for column in columns])
+            first, *rest = stretch
+            columns = itertools.groupby(rest, lambda point: axis.x(point[0]) // pixels)
+            lines.append([merged([first]), *(merged(list(near)) for _, near in columns)])
     return lines
 
 
@@ -204,12 +232,16 @@ def _marks(points: Sequence[Point], axis: Axis, values: _Values, name: str, has_
     return list(shapes.values())
 
 
-def _letters(ends: Sequence[tuple[float, float, Member]], bottom: int) -> list[str]:
-    """Write each run's letter at the end of its line, so that no reader depends on colour. They move up for room."""
+def _letters(ends: Sequence[tuple[float, float, Member]], top: int, bottom: int) -> list[str]:
+    """Write each run's letter at the end of its line, so that no reader depends on colour. They make room in order."""
+    waiting = sorted(ends, key=lambda end: end[1])
     taken: list[tuple[float, float]] = []
     shapes = []
-    for x, y, member in sorted(ends, key=lambda end: -end[1]):
-        y = min([y + 4, bottom, *(other - _LETTER_HEIGHT for near, other in taken if abs(near - x) < _LETTER_HEIGHT)])
+    while waiting:
+        x, y, member = waiting.pop()
+        above = sum(abs(other - x) < _LETTER_HEIGHT for other, _, _ in waiting)
+        below = (other - _LETTER_HEIGHT for near, other in taken if abs(near - x) < _LETTER_HEIGHT)
+        y = min([max(y + 4, top + above * _LETTER_HEIGHT), bottom + 4, *below])
         taken.append((x, y))
         shapes.append(svg.group([svg.text(x + 7, y, member.letter, "start", "letter")], f"run run{member.index}"))
     return shapes

@@ -1,5 +1,6 @@
 """The report's tables of scores. The best is marked only where it is known which way a metric improves."""
 
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,7 @@ def mode_of(name: str, histories: Sequence[History]) -> str | None:
     """Return ``min`` or ``max`` for a score: by the runs' ``best_mode``, or else by the words in the metric's name."""
     modes = {history.best_modes[name] for history in histories if name in history.best_modes}
     words = [word.lower() for word in _WORD.findall(name.rpartition("/")[2])]
-    terms = {*words, *map("".join, zip(words, words[1:], strict=False))}
+    terms = {*words, *map("".join, itertools.pairwise(words))}
     if not modes and terms.isdisjoint(_NEGATIONS):
         modes = {mode for mode, known in _WORDS_OF_A_MODE.items() if terms & known}
     return modes.pop() if len(modes) == 1 else None

@@ -118,7 +118,7 @@ def _settings(runs: Sequence[Sequence[Fit]]) -> dict[str, list[Setting]]:
 
 
 def _differ(one: Setting, other: Setting) -> bool:
-    """A label that a run lacks is no difference: it is of a dataset that the run does not use, or of a later release."""
+    """A label that a run lacks is no difference: it is of an unused dataset, or of a later release."""
     first, second = ([value for _, value in setting if value is not None] for setting in (one, other))
     return bool(first and second) and first != second and len({*first, *second}) > 1
 
@@ -138,7 +138,7 @@ def _cell(setting: Setting) -> str:
 
 def _rounded(text: str) -> str:
     """Shorten the shares of a mixture, which are recorded with nine digits."""
-    return re.sub(r"(?<= )0\.\d{9}(?=,| to |$)", lambda share: f"{float(share[0]):.4g}", text)
+    return re.sub(r"(?<= )0\.\d{9,}(?=,| to |$)", lambda share: f"{float(share[0]):.4g}", text)
 
 
 def _changes(history: History) -> str:

@@ -16,7 +16,9 @@ _MOST_OF_A_SCORE = 100
 class Trace:
     """The content of ``attempts/<name>.trace``. A full list is halved, and then takes points half as often."""
 
-    def __init__(self, curve: Iterable[Any] = (), saves: Iterable[Any] = (), scores: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, curve: Iterable[Any] = (), saves: Iterable[Any] = (), scores: Mapping[str, Any] | None = None
+    ) -> None:
         self.curve: list[tuple[int, float | None, float | None]] = list(curve)
         """A step on the run's clock, the mean loss since the last point, and the learning rate."""
         self.saves: list[tuple[int, float]] = list(saves)

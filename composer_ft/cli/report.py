@@ -1,5 +1,6 @@
 """The ``report`` command."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -42,14 +43,18 @@ def report(folder: str, more: tuple[str, ...], output: str | None) -> None:
     if _is_a_folder(destination):
         raise click.UsageError(f"{destination} is a folder. Give the name of a file to write, such as {_DEFAULT}.")
     backends = {identity(backend.location): backend for backend in map(open_folder, folders)}
-    _write(Path(destination), page([read_history(backend) for backend in backends.values()]))
+    text = page([read_history(backend) for backend in backends.values()])
+    path = Path(destination)
+    if _holds_something_else(path) and any(path.resolve().is_relative_to(run) for run in backends):
+        raise click.UsageError(f"{destination} is one of the run's own files. Choose another destination.")
+    _write(path, text)
     click.echo(printable(f"Wrote {destination}."))
     if more == (destination,) and not destination.lower().endswith(_SUFFIXES):
         click.echo(printable(f"It shows {folder} alone: {destination} was no folder, so it is the page."), err=True)
 
 
 def _split(names: Sequence[str], output: str | None) -> tuple[list[str], str]:
-    """Tell the runs from the destination. Only after a single run can any name be that, as it can be no slip of many."""
+    """Tell the runs from the destination. Among several runs, only a page is that: any other name may be a slip."""
     if output is None and len(names) == 2 and not _is_a_folder(names[1]) and not _is_a_page(names[0]):
         return [names[0]], names[1]
     pages = [name for name in names if _is_a_page(name)]
@@ -61,7 +66,7 @@ def _split(names: Sequence[str], output: str | None) -> tuple[list[str], str]:
     if strays := [name for name in pages if not _is_a_report(Path(name))]:
         raise click.UsageError(f"{strays[0]} is no run, and the report goes to {destination}. Give one destination.")
     for name in folders:
-        if len(folders) > 1 and not is_url(name) and not os.path.isdir(os.path.expanduser(name)):
+        if len(folders) > 1 and not _is_a_folder(name):
             raise click.UsageError(
                 f"There is no folder {name}. If it is the file to write, end it in .html or give it as --output."
             )
@@ -71,7 +76,9 @@ def _split(names: Sequence[str], output: str | None) -> tuple[list[str], str]:
 def _is_a_folder(name: str) -> bool:
     if is_url(name):
         return not name.lower().endswith(_SUFFIXES)
-    return name.endswith("/") or os.path.isdir(os.path.expanduser(name))
+    with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: a tilde that names no user.
+        return name.endswith("/") or Path(name).expanduser().is_dir()
+    return False
 
 
 def _is_a_page(name: str) -> bool:
@@ -79,14 +86,17 @@ def _is_a_page(name: str) -> bool:
 
 
 def _is_a_report(path: Path) -> bool:
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return False
-    with path.open(encoding="utf-8", errors="replace") as file:
-        return file.read(len(BEGINNING)) == BEGINNING
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open(encoding="utf-8", errors="replace") as file:
+                return file.read(len(BEGINNING)) == BEGINNING
+    return False
 
 
 def _holds_something_else(path: Path) -> bool:
-    return os.path.isfile(path) and path.stat().st_size > 0 and not _is_a_report(path)
+    with contextlib.suppress(OSError):
+        return path.is_file() and path.stat().st_size > 0 and not _is_a_report(path)
+    return False
 
 
 def _write(destination: Path, text: str) -> None:

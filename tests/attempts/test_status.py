@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
@@ -20,6 +19,7 @@ from composer_ft.attempts.trace import Trace
 from composer_ft.schedulers import over_run
 from composer_ft.storage import background
 from tests import parts
+from tests.attempts.pages import Page
 from tests.curriculum.files import command
 from tests.parts import Log, Sends
 from tests.ranks import exit_codes, on_ranks
@@ -144,23 +144,6 @@ def test_records_that_are_torn_are_passed_over_and_no_run_is_an_error(folder):
     next(folder.glob("attempts/*.trace")).write_text('{"curve": [[1, "<b>", 2], 7], "saves": 3}')
     assert len(status(folder)["starts"]) == 1 and "cannot be read: attempts/00.json" in status(folder)["warnings"][0]
     assert command("report", folder, folder / "page.html").exit_code == 0
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags = []
-        self.texts = []
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, text):
-        self.texts.append(text)
-
-    def lines(self, kind):
-        return [row["points"].split() for tag, row in self.tags if row.get("class") == kind]
 
 
 def test_the_report_draws_each_step_once_and_keeps_names_text(folder, tmp_path):
