@@ -32,6 +32,8 @@ class Context:
     max_seq_len: int | None
     will_be_sharded: bool = False
     """Whether FSDP takes the model next, so that it may be built without weights."""
+    needs_weights: bool = True
+    """False if the model is built only for what the datasets learn from it."""
     is_legacy: bool = False
     """Whether the run began in edition 1, and so must read its data and build its model as that did."""
     title: str = "text"

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 
 from composer_ft.curriculum.components import BadArgument, Context, hf_stream, paths
 from composer_ft.curriculum.components.counts import Counts, count_if_cut, notes_on_the_first
+from composer_ft.curriculum.components.origins import HasOrigins, Origin
 from composer_ft.curriculum.components.tables import labels as classes
 from composer_ft.curriculum.components.tables.rows import ClassValue, Row
 from composer_ft.curriculum.components.tables.table import Location, Table, locate, table_of_files, table_of_library
@@ -196,7 +197,7 @@ def _check_order_of_classes(source: _Input, column: str) -> None:
         raise BadArgument("label_column", f"{cause}. A text classifier matches them by name if it has them as labels")
 
 
-class _Classified(Dataset[dict[str, torch.Tensor]], Digested):
+class _Classified(Dataset[dict[str, torch.Tensor]], Digested, HasOrigins):
     def __init__(self, context: Context, examples: Examples) -> None:
         if not examples.count:
             raise ValueError(" ".join(["no row is left.", *context.notes]))
@@ -209,6 +210,9 @@ class _Classified(Dataset[dict[str, torch.Tensor]], Digested):
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         columns = {column: self._examples.get(column, index) for column in CLASSIFIED_COLUMNS}
         return {column: values for column, values in columns.items() if len(values)}
+
+    def origins_of(self, index: int) -> list[Origin]:
+        return [Origin(self._examples.place_of(index))]
 
 
 @dataclass(frozen=True)
@@ -226,11 +230,14 @@ class _Picked:
 
 def _as_loaded(source: _Input, picked: _Picked) -> Any:
     rows = source.location.load(source.is_stream) if isinstance(source.rows, Table) else source.rows
-    return hf_stream.stream_of_samples(rows, source.digest, picked) if source.is_stream else _Rows(rows, picked)
+    if source.is_stream:
+        return hf_stream.stream_of_samples(rows, source.digest, picked)
+    return _Rows(rows, picked, source.location.title)
 
 
-class _Rows(Dataset[Any], Digested):
-    def __init__(self, rows: Any, picked: _Picked) -> None:
+class _Rows(Dataset[Any], Digested, HasOrigins):
+    def __init__(self, rows: Any, picked: _Picked, title: str) -> None:
+        self._title = title
         self._rows = rows
         self._picked = picked
         self.digest = fingerprint_of(rows)
@@ -240,3 +247,6 @@ class _Rows(Dataset[Any], Digested):
 
     def __getitem__(self, index: int) -> Any:
         return self._picked(Row(self._rows[index], "", 0), Counts())
+
+    def origins_of(self, index: int) -> list[Origin]:
+        return [Origin(f"{self._title}, row {index + 1}")]

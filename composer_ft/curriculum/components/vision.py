@@ -14,6 +14,7 @@ from torchvision.datasets import VisionDataset
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from composer_ft.curriculum.components import BadArgument, Context, images, paths
+from composer_ft.curriculum.components.origins import HasOrigins, Origin
 from composer_ft.data.fingerprint import Digested
 from composer_ft.utils.logging import first_few
 from composer_ft.utils.parsing import unknown
@@ -45,7 +46,7 @@ def model(context: Context, arch: str, num_classes: int, pretrained: str | bool 
     if arch not in (known := torchvision.models.list_models(torchvision.models)):
         raise BadArgument("arch", unknown("architecture", arch, known))
     net = torchvision.models.get_model(arch, num_classes=num_classes)
-    if pretrained:
+    if pretrained and context.needs_weights:
         own = net.state_dict()
         given = _weights(context, arch, "DEFAULT" if pretrained is True else pretrained)
         matching = {key for key in own.keys() & given.keys() if given[key].shape == own[key].shape}
@@ -179,7 +180,7 @@ def _is_content(name: str) -> bool:
     return not name.startswith(".") and name != "__MACOSX"
 
 
-class Images(VisionDataset, Digested):
+class Images(VisionDataset, Digested, HasOrigins):
     """A ``VisionDataset``, so that algorithms such as RandAugment can add to its transform."""
 
     def __init__(self, root: Path, samples: list[tuple[Path, int]], transform: Any, is_legacy: bool) -> None:
@@ -194,3 +195,6 @@ class Images(VisionDataset, Digested):
     def __getitem__(self, index: int) -> tuple[Any, int]:
         file, label = self._samples[index]
         return self.transform(images.read(file, self._is_legacy)), label
+
+    def origins_of(self, index: int) -> list[Origin]:
+        return [Origin(str(self._samples[index][0]))]

@@ -9,6 +9,7 @@ from torch.utils.data import Dataset
 
 from composer_ft.curriculum.components import BadArgument, Context
 from composer_ft.curriculum.components.chat.encoder import ChatEncoder
+from composer_ft.curriculum.components.origins import HasOrigins, Origin
 from composer_ft.curriculum.components.tables.table import locate, open_table
 from composer_ft.curriculum.components.tokens.sequences import (
     IGNORED,
@@ -104,7 +105,7 @@ def _template_in_use(context: Context, encoder: ChatEncoder, named: str | None, 
     return template.jinja
 
 
-class Pairs(Dataset[dict[str, Any]], Digested):
+class Pairs(Dataset[dict[str, Any]], Digested, HasOrigins):
     """Each sample is a prompt twice, with its chosen and with its rejected answer."""
 
     def __init__(self, context: Context, examples: Examples, chat_template: Any) -> None:
@@ -121,6 +122,9 @@ class Pairs(Dataset[dict[str, Any]], Digested):
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = self._rows[index]
         return {side: self._side(side, row) for side in ("chosen", "rejected")}
+
+    def origins_of(self, index: int) -> list[Origin]:
+        return [Origin(self._examples.place_of(self._rows[index]))]
 
     def _side(self, side: str, row: int) -> dict[str, torch.Tensor]:
         ids = self._examples.get(side, row, self.max_seq_len)

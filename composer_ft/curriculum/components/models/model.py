@@ -30,6 +30,7 @@ class Model(HuggingFaceModel):
     """
 
     def __init__(self, net: Any, context: Context, lora: Any, metrics: list[Any]) -> None:
+        lora = lora if context.needs_weights else None  # Some adapters are computed from the weights.
         blocks = set(getattr(net, "_no_split_modules", None) or ())
         is_a_unit = functools.partial(_is_a_unit, blocks, net.dtype)
         with without_checks():

@@ -69,6 +69,8 @@ class Building:
         return net
 
     def _has_weights_here(self, context: Context) -> bool:
+        if not context.needs_weights:
+            return False
         if self.init_device == "cpu" or not context.will_be_sharded:
             return True
         return global_rank() == 0 and not self._draws_shards()

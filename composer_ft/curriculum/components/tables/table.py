@@ -17,6 +17,7 @@ from composer_ft.curriculum.components.tables.csv_files import CSV_HINT
 from composer_ft.curriculum.components.tables.json_files import JSON_HINT
 from composer_ft.curriculum.components.tables.rows import UTF_8, Row, folded
 from composer_ft.data.identity import fingerprint_of
+from composer_ft.utils.logging import first_few
 from composer_ft.utils.parsing import unknown
 
 _TEXT = {"encoding": UTF_8}
@@ -46,6 +47,12 @@ class Location:
     options: dict[str, Any]
     is_saved: bool = False
     """Whether ``path`` is a folder that ``save_to_disk`` has written."""
+
+    @property
+    def title(self) -> str:
+        """Name what ``load`` gives, whose rows are numbered through all of its files, from the split's start."""
+        name = Path(self.path).name if self.files is None else first_few((file.name for file in self.files), 3)
+        return name if self.split == "train" else f"{name} ({self.split})"
 
     def load(self, streaming: bool = False) -> Any:
         """Load the rows through the ``datasets`` library."""
@@ -209,7 +216,7 @@ def _some_rows(part: Part, numbers: range) -> Iterator[Row]:
 
 def table_of_library(context: Context, rows: Any, location: Location) -> Table:
     """``rows`` is what ``location.load`` has given."""
-    name = Path(location.path).name if location.files is None else location.files[0].name
+    name = location.title
     rest = context.notes, location.path, _LIBRARY_ROWS_TO_LOOK_AT
     if not hasattr(rows, "__len__"):
         return Table([Part(0, functools.partial(library_rows, rows, name))], None, *rest)

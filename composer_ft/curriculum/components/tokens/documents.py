@@ -52,16 +52,23 @@ class DocumentTokenizer:
         return cls(tokenizer, opening, closing if end in (None, *closing) else [*closing, end], context.is_legacy)
 
     def tokens_of(self, pieces: Sequence[Piece]) -> list[int]:
+        return self.tokens_and_origins(pieces)[0]
+
+    def tokens_and_origins(self, pieces: Sequence[Piece]) -> tuple[list[int], list[tuple[int, str]]]:
+        """The tokens, and for each document that begins among them its first token's position and its place."""
         tokens: list[int] = []
+        origins = []
         for chunk in in_chunks(pieces):
             for piece, own in zip(chunk, self._without_special_tokens(chunk), strict=True):
+                if not piece.before:
+                    origins.append((len(tokens), piece.place))
                 # The text may spell them out.
                 if not piece.before and own[: len(self.opening)] != self.opening:
                     tokens += self.opening
                 tokens += own
                 if not piece.after and (self.is_legacy or own[-len(self.closing) :] != self.closing):
                     tokens += self.closing
-        return tokens
+        return tokens, origins
 
     def _without_special_tokens(self, pieces: list[Piece]) -> list[list[int]]:
         has_neighbours = any(piece.before or piece.after for piece in pieces)

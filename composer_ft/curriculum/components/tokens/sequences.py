@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils.data import Dataset
 
 from composer_ft.curriculum.components import Context
 from composer_ft.curriculum.components.counts import Counts
+from composer_ft.curriculum.components.origins import HasOrigins, Origin
 from composer_ft.curriculum.components.tables.rows import Row
 from composer_ft.curriculum.components.tables.table import Table
 from composer_ft.curriculum.components.tokens import token_cache
@@ -30,18 +32,21 @@ class Examples:
     def __init__(
         self, context: Context, table: Table, identity: Any, encode: EncodeRow, columns: Sequence[str]
     ) -> None:
-        def encode_rows(rows: list[Row], counts: Counts) -> dict[str, list[int]]:
+        def encode_rows(rows: list[Row], counts: Counts) -> dict[str, Sequence[int]]:
             flat: dict[str, list[int]] = {name: [] for name in dtypes}
+            places = []
             for row in rows:
                 counts.rows += 1
                 if (example := encode(row, counts)) is not None:
+                    places.append(row.place)
                     for column in columns:
                         flat[column] += example.get(column, ())
                         flat[f"{column}_lengths"].append(len(example.get(column, ())))
-            return flat
+            return {**flat, **token_cache.origin_columns(list(enumerate(places)))}
 
         dtypes = {name: "<i4" for column in columns for name in (column, f"{column}_lengths")}
-        self._entry = token_cache.cached(context, [identity, table.identity], table.parts, encode_rows, dtypes)
+        traced = f"{columns[0]}_lengths"
+        self._entry = token_cache.cached(context, [identity, table.identity], table.parts, encode_rows, dtypes, traced)
         self._ends = {column: np.cumsum(self.lengths(column), dtype=np.int64) for column in columns}
         self.digest = self._entry.digest
         self.count = len(self.lengths(columns[0]))
@@ -52,6 +57,9 @@ class Examples:
     def numbers(self, column: str) -> np.ndarray:
         """The values of a column in which each row has one."""
         return self._entry[column]
+
+    def place_of(self, row: int) -> str:
+        return self._entry.place_of(row)
 
     def get(self, column: str, row: int, most: int | None = None) -> torch.Tensor:
         end = self._ends[column][row]
@@ -88,7 +96,7 @@ def rows_that_fit(context: Context, lengths: np.ndarray, first_targets: np.ndarr
     return kept
 
 
-class Sequences(Dataset[dict[str, torch.Tensor]], Digested):
+class Sequences(Dataset[dict[str, torch.Tensor]], Digested, HasOrigins):
     """Samples for a language model, of up to ``max_seq_len`` tokens. With ``pack``, each holds several rows.
 
     Positions begin anew with each row, by which the model keeps the rows of one sample apart. Without
@@ -122,8 +130,17 @@ class Sequences(Dataset[dict[str, torch.Tensor]], Digested):
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        rows = [self._row(row) for row in self._rows[self._starts[index] : self._starts[index + 1]]]
+        rows = [self._row(row) for row in self._rows_of(index)]
         return {key: torch.cat([row[key] for row in rows]) for key in rows[0]}
+
+    def origins_of(self, index: int) -> list[Origin]:
+        rows = self._rows_of(index)
+        lengths = np.minimum(self._examples.lengths("input_ids")[rows], self.max_seq_len).tolist()
+        spans = pairwise([0, *accumulate(lengths)])
+        return [Origin(self._examples.place_of(row), *span) for row, span in zip(rows, spans, strict=True)]
+
+    def _rows_of(self, index: int) -> np.ndarray:
+        return self._rows[self._starts[index] : self._starts[index + 1]]
 
     def _row(self, row: int) -> dict[str, torch.Tensor]:
         values = {key: self._examples.get(key, row, self.max_seq_len) for key in ("input_ids", "labels")}

@@ -2,7 +2,10 @@
 
 import functools
 import io
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,6 +17,7 @@ from composer_ft.curriculum.components import BadArgument, Context
 from composer_ft.curriculum.components import paths as find
 from composer_ft.curriculum.components.chunks import Part
 from composer_ft.curriculum.components.counts import Counts
+from composer_ft.curriculum.components.origins import HasOrigins, Origin
 from composer_ft.curriculum.components.tables.rows import Row, open_text
 from composer_ft.curriculum.components.tables.table import Table
 from composer_ft.curriculum.components.tokens import token_cache
@@ -33,30 +37,35 @@ def text(context: Context, paths: str | Sequence[str]) -> "PackedText":
     if context.labels is not None:
         raise ValueError("plain text has no labels for a classifier. Use hf, with JSON Lines, CSV or Parquet")
     files = find.matching(context.folder, paths, "paths")
-    documents = DocumentTokenizer.of(context)
-    parts = [Part(path.stat().st_size, functools.partial(_pieces_of_a_file, path)) for path in files]
-    return _packed(context, find.stamps(files), parts, lambda pieces, counts: documents.tokens_of(pieces))
+    names = [os.path.relpath(path, context.folder) for path in files]
+    named = zip(files, names, strict=True)
+    parts = [Part(path.stat().st_size, functools.partial(_pieces_of_a_file, path, name)) for path, name in named]
+    return _packed(context, [find.stamps(files), names], parts, lambda pieces, counts: pieces)
 
 
 def packed_column(context: Context, table: Table, column: str) -> "PackedText":
     """Take each row's value in ``column`` as a document."""
-    encode = functools.partial(tokens_of_rows, DocumentTokenizer.of(context), column)
-    return _packed(context, [table.identity, column], table.parts, encode)
+    pieces = functools.partial(_pieces_of_rows, context.is_legacy, column)
+    return _packed(context, [table.identity, column], table.parts, pieces)
 
 
 def tokens_of_rows(documents: DocumentTokenizer, column: str, rows: Sequence[Row], counts: Counts) -> list[int]:
     """Tokenise the documents in ``column``, and count the rows that have none."""
+    return documents.tokens_of(_pieces_of_rows(documents.is_legacy, column, rows, counts))
+
+
+def _pieces_of_rows(is_legacy: bool, column: str, rows: Sequence[Row], counts: Counts) -> list[Piece]:
     pieces: list[Piece] = []
     for row in rows:
         counts.rows += 1
         document = text_in(row, column)
         if not document:
             counts.add(f"left out, as they have no {column!r}", row.place)
-        elif len(document) <= _CHARACTERS_A_PIECE or documents.is_legacy:
+        elif len(document) <= _CHARACTERS_A_PIECE or is_legacy:
             pieces.append(Piece(document, row.place))
         else:
             pieces += pieces_of(_blocks(io.StringIO(document, newline="")), row.place)
-    return documents.tokens_of(pieces)
+    return pieces
 
 
 def text_in(row: Row, column: str) -> str | None:
@@ -67,12 +76,19 @@ def text_in(row: Row, column: str) -> str | None:
     return None if value is None or value != value else str(value)
 
 
-def _packed(context: Context, identity: Any, parts: Sequence[Part], tokens_of: Any) -> "PackedText":
-    def encode(items: list[Any], counts: Counts) -> dict[str, list[int]]:
-        return {"tokens": tokens_of(items, counts)}
+def _packed(
+    context: Context, identity: Any, parts: Sequence[Part], to_pieces: Callable[[list[Any], Counts], list[Piece]]
+) -> "PackedText":
+    documents = DocumentTokenizer.of(context)
+
+    def encode(items: list[Any], counts: Counts) -> dict[str, Sequence[int]]:
+        tokens, origins = documents.tokens_and_origins(to_pieces(items, counts))
+        return {"tokens": tokens, **token_cache.origin_columns(origins)}
 
     dtype = "<u2" if len(context.tokenizer) <= 1 << 16 else "<u4"
-    entry = token_cache.cached(context, ["text", context.is_legacy, identity], parts, encode, {"tokens": dtype})
+    entry = token_cache.cached(
+        context, ["text", context.is_legacy, identity], parts, encode, {"tokens": dtype}, "tokens"
+    )
     return PackedText(context, _CachedTokens(entry))
 
 
@@ -85,9 +101,19 @@ class _CachedTokens:
     def read(self, start: int, stop: int) -> np.ndarray:
         return self._entry["tokens"][start:stop]
 
+    @property
+    def starts(self) -> np.ndarray:
+        return self._entry["origin_starts"]
 
-class PackedText(Dataset[dict[str, torch.Tensor]], Digested):
-    """Consecutive stretches of ``max_seq_len`` tokens. ``tokens`` has a ``count``, a ``digest`` and ``read``."""
+    def place_of(self, number: int) -> str:
+        return self._entry.place_of(number)
+
+
+class PackedText(Dataset[dict[str, torch.Tensor]], Digested, HasOrigins):
+    """Consecutive stretches of ``max_seq_len`` tokens.
+
+    ``tokens`` has a ``count``, a ``digest`` and ``read``; and for its documents, their ``starts`` and ``place_of``.
+    """
 
     def __init__(self, context: Context, tokens: Any) -> None:
         self._tokens = tokens
@@ -110,11 +136,23 @@ class PackedText(Dataset[dict[str, torch.Tensor]], Digested):
         ids = torch.from_numpy(np.array(self._tokens.read(start, start + self.max_seq_len), dtype=np.int64))
         return {"input_ids": ids, "labels": ids.clone()}
 
+    def origins_of(self, index: int) -> list[Origin]:
+        start = index * self.max_seq_len
+        stop = start + self.max_seq_len
+        starts = self._tokens.starts
+        numbers = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
+        edges = [*(int(starts[number]) - start for number in numbers), self.max_seq_len]
+        return [
+            Origin(self._tokens.place_of(number), max(first, 0), end, max(-first, 0))
+            for number, (first, end) in zip(numbers, pairwise(edges), strict=True)
+            if first < end
+        ]
 
-def _pieces_of_a_file(path: Path) -> Iterator[Piece]:
+
+def _pieces_of_a_file(path: Path, name: str) -> Iterator[Piece]:
     try:
         with open_text(path) as file:
-            yield from pieces_of(_without_nul(_blocks(file)), str(path))
+            yield from pieces_of(_without_nul(_blocks(file)), name)
     except UnicodeError:
         raise BadArgument("paths", f"{path} is not text in UTF-8. Save it in that encoding") from None
     except (OSError, EOFError) as error:

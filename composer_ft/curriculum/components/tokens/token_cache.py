@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -29,16 +29,30 @@ from composer_ft.curriculum.components.counts import Counts
 from composer_ft.utils.caching import cache_by_identity
 from composer_ft.utils.logging import goes_to_a_person, log_info
 
-_LAYOUT = 3
+_LAYOUT = 4
 """Change it with whatever changes the files, so that no entry of another release is taken for one of this."""
 _MOST_WORKERS = 32
 _FEWEST_CHUNKS_FOR_WORKERS = 4
 _SECONDS_BETWEEN_COMMITS = 1.0
 _SECONDS_BETWEEN_BARS_IN_A_LOG = 30.0
-
+_ORIGIN_COLUMNS = {"origin_starts": "<i8", "place_starts": "<i8", "places": "u1"}
+"""They say where the other columns come from. The digest leaves them out, so that files can be moved and renamed."""
 
 Encode = Callable[[list[Any], Counts], Mapping[str, Sequence[int]]]
 """Turns items into what they add to each column. It raises a ``ValueError`` for a bad one."""
+
+
+def origin_columns(origins: Sequence[tuple[int, str]]) -> dict[str, Sequence[int]]:
+    """The further columns of an ``Encode`` whose entry is ``traced``.
+
+    Each origin is a position among the values that these items add to that column, and the place that begins there.
+    """
+    places = [place.encode(errors="surrogatepass") for _, place in origins]
+    return {
+        "origin_starts": [start for start, _ in origins],
+        "place_starts": [0, *accumulate(map(len, places))][:-1],
+        "places": bytearray().join(places),
+    }
 
 
 @dataclass
@@ -73,12 +87,29 @@ class Entry:
             self._maps[column] = np.memmap(_file_of(self._place, column), self._dtypes[column], "r")
         return self._maps[column]
 
+    def place_of(self, origin: int) -> str:
+        """The place of the origin with that number."""
+        start, stop = [*self["place_starts"][origin : origin + 2], self.lengths["places"]][:2]
+        return self["places"][start:stop].tobytes().decode(errors="surrogatepass")
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_maps": {}}  # Pickling a memory map would copy the whole file.
 
 
-def cached(context: Context, identity: Any, parts: Sequence[Part], encode: Encode, dtypes: Mapping[str, str]) -> Entry:
-    """Encode ``parts`` into the cache, unless they are there. ``identity`` must change whenever the result would."""
+def cached(
+    context: Context,
+    identity: Any,
+    parts: Sequence[Part],
+    encode: Encode,
+    dtypes: Mapping[str, str],
+    traced: str | None = None,
+) -> Entry:
+    """Encode ``parts`` into the cache, unless they are there. ``identity`` must change whenever the result would.
+
+    ``traced`` names the column whose origins ``encode`` gives, through ``origin_columns``.
+    """
+    dtypes = dtypes if traced is None else {**dtypes, **_ORIGIN_COLUMNS}
+    points_into = {} if traced is None else {"origin_starts": traced, "place_starts": "places"}
     described = json.dumps([_LAYOUT, identity, dict(dtypes), _digest_of(context.tokenizer)], default=str)
     place = context.cache / xxhash.xxh3_128_hexdigest(described.encode())
     progress = _read_progress(place, dtypes)
@@ -88,13 +119,19 @@ def cached(context: Context, identity: Any, parts: Sequence[Part], encode: Encod
             fcntl.lockf(lock, fcntl.LOCK_EX)  # The first rank to come tokenises, and the others find it done.
             progress = _read_progress(place, dtypes)
             if progress.digest is None:
-                _fill(context, place, progress, parts, encode, dtypes)
+                _fill(context, place, progress, parts, encode, dtypes, points_into)
     context.notes.extend(progress.counts.sentences())
     return Entry(place, dtypes, progress)
 
 
 def _fill(
-    context: Context, place: Path, progress: _Progress, parts: Sequence[Part], encode: Encode, dtypes: Mapping[str, str]
+    context: Context,
+    place: Path,
+    progress: _Progress,
+    parts: Sequence[Part],
+    encode: Encode,
+    dtypes: Mapping[str, str],
+    points_into: Mapping[str, str],
 ) -> None:
     total = sum(part.size for part in parts)
     resumed = f", from {progress.size / max(total, 1):.0%} on" if progress.size else ""
@@ -104,6 +141,8 @@ def _fill(
         bar = stack.enter_context(_bar(total, progress.size, context.shows_progress))
         committed_at = time.monotonic()
         for result in _encoded(in_chunks(_items_after(progress.part, progress.items, parts)), encode, dtypes):
+            for column, other in points_into.items():  # A chunk counts from its own start.
+                result.columns[column] += progress.lengths[other]
             for column, values in result.columns.items():
                 files[column].write(values.data)
                 progress.lengths[column] += len(values)
@@ -115,7 +154,9 @@ def _fill(
                 _commit(place, progress, files.values())
                 committed_at = time.monotonic()
         bar.update(total - progress.size)
-        progress.digest = _digest_of_files(files.values())
+        for file in files.values():
+            file.truncate()
+        progress.digest = _digest_of_files(file for column, file in files.items() if column not in _ORIGIN_COLUMNS)
         _commit(place, progress, files.values())
 
 
@@ -242,7 +283,6 @@ def _read_progress(place: Path, dtypes: Mapping[str, str]) -> _Progress:
 def _digest_of_files(files: Iterable[BinaryIO]) -> str:
     digest = xxhash.xxh3_64()
     for file in files:
-        file.truncate()
         file.seek(0)
         while block := file.read(1 << 20):
             digest.update(block)

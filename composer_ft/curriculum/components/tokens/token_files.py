@@ -1,6 +1,7 @@
 """Flat files of token ids, as nanoGPT and others prepare them."""
 
 import functools
+import os
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -36,7 +37,7 @@ def tokens(context: Context, paths: str | Sequence[str], dtype: str | None = Non
     if dtype not in (None, *_DTYPES):
         raise BadArgument("dtype", unknown("type", dtype, _DTYPES))
     files = [_file(path, dtype, offset) for path in find.matching(context.folder, paths, "paths")]
-    return PackedText(context, _Tokens([file for file in files if file.length], context.vocabulary))
+    return PackedText(context, _Tokens([file for file in files if file.length], context.vocabulary, context.folder))
 
 
 class _File(NamedTuple):
@@ -68,13 +69,14 @@ def _mapped(file: _File, owner: object) -> np.ndarray:
 class _Tokens:
     """The files' ids, end to end. They are too many to read at each attempt, so the digest is of a spread of them."""
 
-    def __init__(self, files: list[_File], vocabulary: int | None) -> None:
+    def __init__(self, files: list[_File], vocabulary: int | None, folder: Path) -> None:
         self._files = files
-        self._starts = [0, *accumulate(file.length for file in files)]
+        self._folder = folder
+        self.starts = [0, *accumulate(file.length for file in files)]
         self._vocabulary = vocabulary
-        self.count = self._starts[-1]
-        digest = xxhash.xxh3_64(repr(self._starts).encode())
-        for start in sorted({*self._starts[:-1], *spread_indices(self.count, _STRETCHES_TO_CHECK)}):
+        self.count = self.starts[-1]
+        digest = xxhash.xxh3_64(repr(self.starts).encode())
+        for start in sorted({*self.starts[:-1], *spread_indices(self.count, _STRETCHES_TO_CHECK)}):
             ids = self.read(start, min(start + _TOKENS_A_STRETCH, self.count))
             if len(ids) == _TOKENS_A_STRETCH and np.count_nonzero(ids[::2]) * np.count_nonzero(ids[1::2]) == 0:
                 self._check_width(ids, start)
@@ -84,8 +86,8 @@ class _Tokens:
     def read(self, start: int, stop: int) -> np.ndarray:
         parts = []
         while start < stop:
-            number = bisect_right(self._starts, start) - 1
-            first = self._starts[number]
+            number = bisect_right(self.starts, start) - 1
+            first = self.starts[number]
             ids = _mapped(self._files[number], self)[start - first : stop - first].astype(np.int64)
             wrong = ids[(ids < 0) | (ids >= (self._vocabulary or np.inf))]
             if len(wrong):
@@ -97,8 +99,11 @@ class _Tokens:
             start += len(ids)
         return np.concatenate(parts)
 
+    def place_of(self, number: int) -> str:
+        return os.path.relpath(self._files[number].path, self._folder)
+
     def _check_width(self, ids: np.ndarray, start: int) -> None:
         """Wide ids that are read as narrow ones are all valid, so only their zeros show it."""
         if np.count_nonzero(ids) > len(ids) // 5 and len(np.unique(ids)) > 2:
-            file = self._files[bisect_right(self._starts, start) - 1]
+            file = self._files[bisect_right(self.starts, start) - 1]
             raise BadArgument("dtype", f"every second id of {file.path} is 0, so they are wider than {file.dtype.name}")
