@@ -7,8 +7,10 @@ from collections.abc import Mapping
 
 from composer_ft.attempts.summary import batches_left
 from composer_ft.attempts.text import duration, printable
+from composer_ft.errors import ResumeError
 from composer_ft.ledger.records import FitRecord
 from composer_ft.ledger.time import Stamp
+from composer_ft.utils.batch_hint import batch_hint
 from composer_ft.utils.logging import goes_to_a_person
 
 _log = logging.getLogger("composer_ft.progress")
@@ -80,7 +82,9 @@ class ProgressLog:
 
     def show_failure(self, batch: int, error: Exception) -> None:
         """Name the step, which no traceback does. Any rank does so, on a terminal too."""
-        _log.error("%s", printable(f"{type(error).__name__} in {self._title}, with the clock at {batch}ba."))
+        # Those errors are of no step, or name an earlier one themselves.
+        hint = "" if isinstance(error, ResumeError) else batch_hint(batch, " To see the samples of that time:")
+        _log.error("%s", printable(f"{type(error).__name__} in {self._title}, with the clock at {batch}ba.{hint}"))
 
     def _say(self, line: str) -> None:
         if self._is_on:

@@ -17,6 +17,7 @@ from composer_ft.checkpoint.fit_state import FitState, GuardView
 from composer_ft.errors import DivergedError
 from composer_ft.ledger.records import FitRecord
 from composer_ft.storage.manifest import Manifest
+from composer_ft.utils.batch_hint import batch_hint
 from composer_ft.utils.coordinator import Coordinator
 from composer_ft.utils.logging import first_few, log_info
 
@@ -49,6 +50,7 @@ class DivergenceCheck:
         self._bad_losses = 0
         """In a row, up to the last step."""
         self._first_bad_batch: int | None = None
+        self._is_guarded = False
         self._saving_batch = 0
         self._guard: GuardView | None = None
         """As of the running save, if it has steps left in which to undo what is wrong."""
@@ -62,6 +64,7 @@ class DivergenceCheck:
         self._parameters = set(fit.parameter_names())
         self._bad_losses = 0
         self._first_bad_batch = None
+        self._is_guarded = fit.guard_view() is not None
         self._refused_points = set()
         saved = None if latest is None else latest.nonfinite
         for kind, names in (saved or {}).items():
@@ -83,6 +86,8 @@ class DivergenceCheck:
         self._bad_losses += 1
         if self._bad_losses == 1:
             self._first_bad_batch = batch - 1
+            if not self._is_guarded:  # A guard names the step itself.
+                log_info(f"The loss of step {batch:,} is {loss}.{batch_hint(batch - 1)}")
         return self._bad_losses > 1 and self._bad_losses.bit_count() == 1
 
     def begin_save(self, record: FitRecord, guard: GuardView | None) -> Rule:
@@ -107,12 +112,16 @@ class DivergenceCheck:
         if self._point is not None:
             self._refused_points.add(self._point)
         is_overdue = self._point is not None and len(points) > 1 and self._refused_points.issuperset(points)
+        first = self._first_bad_batch
+        if first is not None and (first >= batch or (latest is not None and first < latest.batch)):
+            first = None
+        suspect = batch - 1 if first is None else first
+        hint = batch_hint(suspect, f" To see the samples of step {suspect + 1:,}:")
         if self._guard is not None and not is_the_first and (self._guard.is_skipping or not is_overdue):
-            log_info(f"Step {batch:,} is not saved, as these weights are not finite: {first_few(names)}.")
+            log_info(f"Step {batch:,} is not saved, as these weights are not finite: {first_few(names)}.{hint}")
             return
         lines = [f"Training has diverged: after step {batch:,}, these weights are not finite: {first_few(names)}."]
-        first = self._first_bad_batch
-        if first is not None and first < batch and (latest is None or first >= latest.batch):
+        if first is not None:
             lines.append(f"The loss stopped being finite in step {first + 1:,}, from {first}ba to {first + 1}ba.")
         if latest is None:
             lines.append(f"They were not saved, and {folder} has no earlier checkpoint.")
@@ -127,7 +136,7 @@ class DivergenceCheck:
             "A restart would diverge again. Lower the learning rate or add SpikeGuard or SkipBatches, and name that in "
             "allow_changes. If these values are meant, list the weights in allow_nonfinite."
         )
-        raise DivergedError("\n".join(lines))
+        raise DivergedError("\n".join([*lines, hint.lstrip()]).rstrip())
 
 
 def nonfinite(weights: Weights) -> Iterator[tuple[str, str]]:

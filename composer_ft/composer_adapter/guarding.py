@@ -22,6 +22,7 @@ from composer_ft.ledger.records import FitRecord
 from composer_ft.spikes.policy import History, SpikePolicy
 from composer_ft.torch_utils.internals.optim import norms_of
 from composer_ft.torch_utils.script_hooks import Hook, remove_stale, script_hooks
+from composer_ft.utils.batch_hint import batch_hint
 from composer_ft.utils.logging import log_info, warn
 
 # By identity, as looking an event up in its enum shows in a step of 3 ms.
@@ -139,7 +140,9 @@ class Guard:
         if not self._can_rewind:
             raise DivergedError(f"Skipping has not been enough at step {step:,}, and a rewind needs a save_folder.")
         decision = policy.history.decisions[-1]
-        log_info(f"SpikeGuard rewinds: {decision['reason']}, and skips steps {decision['first_step']:,} to {step:,}.")
+        hint = policy.hint_at_first_bad_step(step)
+        skipped = f"steps {decision['first_step']:,} to {step:,}"
+        log_info(f"SpikeGuard rewinds: {decision['reason']}, and skips {skipped}.{hint}")
         self._before_rewind = copy.deepcopy(policy.history)
         self._hooks_due = step, len(self._hooks())
         raise Rewind(target)
@@ -154,12 +157,13 @@ class Guard:
         if math.isfinite(loss) and not math.isfinite(norm) and _is_scaled(state):
             return False  # The scaler has tried too high a scale, and skips the step by itself.
         if (reason := self.policy.judge(step, loss, norm, ends_an_epoch)) is not None:
-            log_info(f"SpikeGuard skips step {step:,}: {reason}.")
+            log_info(f"SpikeGuard skips step {step:,}: {reason}.{batch_hint(step - 1)}")
             if not self._has_warned and self.policy.keeps_skipping(step):
                 self._has_warned = True
                 warn(
                     "SpikeGuard keeps skipping steps whose values are high but finite. If they come from a rare and "
                     "harder source, the model does not learn it: mix it into each batch, or raise the threshold."
+                    + batch_hint(step - 1, " To see the samples of the latest:")
                 )
         return reason is not None
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from composer_ft.errors import DivergedError
 from composer_ft.spikes.outliers import WARM_UP, Recent
+from composer_ft.utils.batch_hint import batch_hint
 
-_DECISIONS_KEPT = 100
+DECISIONS_KEPT = 100
 _SKIPS_OF_A_PATTERN = 10
 _STEPS_OF_A_PATTERN = 20_000
 _LEEWAY_AT_AN_EPOCHS_END = 4
@@ -125,6 +126,14 @@ class SpikePolicy:
             self._in_a_row = 1
         return reason
 
+    def _first_bad_step(self, step: int) -> int:
+        """The first of the steps in a row that it has skipped, of which ``step`` is the last."""
+        return step - self._in_a_row + 1
+
+    def hint_at_first_bad_step(self, step: int) -> str:
+        first = self._first_bad_step(step)
+        return batch_hint(first - 1, f" To see the samples of step {first:,}, the first bad one:")
+
     def is_a_rewind_point(self, step: int) -> bool:
         """Whether ``step``, which has just ended, has to be saved. The fit's first is, and each multiple after it."""
         points = self.history.rewind_points
@@ -142,7 +151,7 @@ class SpikePolicy:
         if not self._in_a_row:
             return None
         history = self.history
-        first_bad = step - self._in_a_row + 1
+        first_bad = self._first_bad_step(step)
         patience = self._settings.patience
         # Trouble right after the last stretch shows that it was too short, so each try doubles the reach.
         is_the_same = bool(history.passed_over) and first_bad <= history.passed_over[-1][1] + patience
@@ -156,6 +165,7 @@ class SpikePolicy:
                 f"SpikeGuard gives up at step {step:,}, after {history.rewinds} rewinds: {trouble}. In step "
                 f"{first_bad:,}, {history.decisions[-1]['reason']}.\nLower the learning rate or mend the data. If such "
                 "values are normal here, raise the guard's threshold. Name the change in allow_changes."
+                + self.hint_at_first_bad_step(step)
             )
         first = (history.passed_over[-1][0] if is_the_same else first_bad) - reach
         points = history.rewind_points
@@ -171,4 +181,4 @@ class SpikePolicy:
     def _decide(self, action: str, first: int, last: int, reason: str) -> None:
         decisions = self.history.decisions
         decisions.append({"action": action, "first_step": first, "last_step": last, "reason": reason})
-        del decisions[:-_DECISIONS_KEPT]
+        del decisions[:-DECISIONS_KEPT]
