@@ -7,6 +7,7 @@ import pytest
 
 from tests.attempts.pages import Page
 from tests.curriculum.files import command
+from tests.ranks import on_ranks
 
 FORMATS = Path(__file__).parents[1] / "formats"
 
@@ -88,7 +89,7 @@ def test_a_pattern_may_find_an_earlier_report():
 def test_disks_and_buckets_mix(bucket):
     for path in Path("runs/b/manifests").iterdir():
         bucket.put(f"far/manifests/{path.name}", path.read_bytes())
-    assert command("report", "runs/a", f"{bucket.url}/far/").exit_code == 0
+    assert on_ranks(1, lambda: command("report", "runs/a", f"{bucket.url}/far/").exit_code) == [0]
     assert runs_in("report.html") == ["A: a", "B: far"]
 
 
