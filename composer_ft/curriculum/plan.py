@@ -1,6 +1,8 @@
 """Build and check all that a curriculum's stages need, so that a mistake in the last shows before the first trains."""
 
 import contextlib
+import functools
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -201,7 +203,8 @@ class Plan:
             return sources.as_a_mixture(stage) if _is_a_mixture_of(stage, records[index]) else stage
         of_the_trunk = map(sources.Use.of_record, self.ledger.records[: self.ledger.inherited])
         earlier = [*of_the_trunk, *map(sources.Use.of_stage, stages[:index])]
-        if not (editions.continues_sources(self.edition) and sources.finds_a_pass_open(stage, earlier)):
+        in_a_row = list(itertools.takewhile(functools.partial(self._is_alike, stage), stages[index:]))
+        if not (editions.continues_sources(self.edition) and sources.finds_a_pass_open(in_a_row, earlier)):
             return stage
         goes_on_by_itself = self._continues_epoch(index, stage) or self.data.is_stream(*stage.data)
         return stage if goes_on_by_itself else sources.as_a_mixture(stage)
@@ -234,11 +237,13 @@ class Plan:
                 return False
             was_cut = self.ledger.branch is not None and self.ledger.branch.is_within_a_fit
             return was_cut if stage.is_mixture else not sources.was_a_mixture(last)
-        before = self._as_trained[index - 1]
+        return self._is_alike(self._as_trained[index - 1], stage) and not stage.is_mixture
+
+    def _is_alike(self, before: Stage, stage: Stage) -> bool:
+        """Whether two stages make the same batches of the same data."""
         size_of = self.curriculum.batch_size_of
         titles = [[self.data.title(name, one.max_seq_len) for name in one.data] for one in (before, stage)]
-        is_alike = before.data == stage.data and titles[0] == titles[1] and size_of(before) == size_of(stage)
-        return is_alike and not stage.is_mixture
+        return before.data == stage.data and titles[0] == titles[1] and size_of(before) == size_of(stage)
 
     def _run_scheduler(self) -> Scheduler | None:
         keys = ("scheduler",)

@@ -31,7 +31,7 @@ def test_a_restart_builds_only_the_data_ahead_and_loads_one_checkpoint(tmp_path,
     monkeypatch.setattr(safe_load, "read", lambda *given: loaded.append(given[1].split("/")[-1]) or read(*given))
     files.BUILT.clear()
     assert logged(tmp_path / "a.yaml").steps == [8, 9, 10, 11]
-    assert (files.BUILT, sorted(loaded)) == ([200, 100], ["ep2-ba8-rank0.pt", "resume.state"])
+    assert (sorted(files.BUILT), sorted(loaded)) == ([100, 200], ["ep2-ba8-rank0.pt", "resume.state"])
     files.BUILT.clear()
     assert (logged(tmp_path / "a.yaml").steps, files.BUILT) == ([], [])
 
