@@ -102,7 +102,7 @@ class Plan:
         will_be_sharded = will_train and self.parallelism is not None
         with waiting_for_rank_zero() if will_be_sharded else contextlib.nullcontext():  # It alone may load weights.
             self.model, self.context = build_model(source, curriculum, self.edition, will_be_sharded)
-        self.precision = _precision(source, curriculum, self.model)
+        self.precision = precision_of(source, curriculum, self.model)
         self.data = Data(source, curriculum, self.context)
         self._unit = unit_of(curriculum.scheduler)
         self.follow(ledger)
@@ -249,7 +249,7 @@ def is_built_empty(curriculum: Curriculum) -> bool:
     return model.arguments.get("init_device") in ("meta", "mixed") and not is_import_path(model.name)
 
 
-def _precision(source: Source, curriculum: Curriculum, model: ComposerModel) -> str | None:
+def precision_of(source: Source, curriculum: Curriculum, model: ComposerModel) -> str | None:
     """On a GPU Composer's default is amp_fp16, whose loss scaler takes no gradients of 16 bits."""
     if is_import_path(curriculum.model.name):
         return curriculum.precision
