@@ -3,6 +3,7 @@
 import contextlib
 
 from composer_ft.attempts.record import ATTEMPTS, read_attempts
+from composer_ft.attempts.scores import SCORES
 from composer_ft.attempts.summary import Checkpoint, describe
 from composer_ft.errors import CheckpointError
 from composer_ft.storage import verified_read
@@ -57,7 +58,8 @@ def _still_missing(target: Store, manifests: list[Manifest]) -> list[Manifest]:
     """Return those that ``target`` does not have yet. Raise if it holds anything but the beginning of this copy."""
     present = target.numbers()
     wanted = {manifest.number: manifest for manifest in manifests}
-    foreign = set(target.backend.names()) - {MANIFESTS, FITS, ATTEMPTS, LOCK_FILE, *(one.folder for one in manifests)}
+    own = {MANIFESTS, FITS, ATTEMPTS, SCORES, LOCK_FILE, *(one.folder for one in manifests)}
+    foreign = set(target.backend.names()) - own
     is_in_use = any(attempt.status == "running" for attempt in read_attempts(target.backend))
     if is_in_use or foreign or any(wanted.get(number) != target.manifest(number) for number in present):
         raise CheckpointError(f"{target.backend.location} is not empty. The new run needs a folder of its own.")

@@ -1,7 +1,8 @@
 """The scores that ``composer-ft eval`` keeps in ``scores/``: a file for each checkpoint and evaluation set.
 
-A *recipe* is a digest of all that decides a set's scores besides the checkpoint. Files are named by the checkpoint's
-folder, which no other checkpoint ever has, and by the recipe. So they are written once, and need no lock.
+A *recipe* is a digest of what a set measures: its samples and its metrics. Only scores of one recipe can be compared.
+*Settings* are a digest of how a checkpoint is run, such as the microbatch size. Files are named by the checkpoint's
+folder, which no other checkpoint ever has, and by the recipe. So two writers of one file agree, and need no lock.
 """
 
 import contextlib
@@ -46,6 +47,7 @@ class _Entry:
     stage: str | None
     dataset: str
     recipe: str
+    settings: str
     values: dict[str, float]
     attempt: str | None
     """The last attempt that had trained when it was scored."""
@@ -58,8 +60,10 @@ class _Entry:
         return json.dumps({"checksum": checksum_of(body), **body}).encode() + b"\n"
 
 
-def keep_scores(backend: Backend, manifest: Manifest, dataset: str, recipe: str, values: Mapping[str, float]) -> None:
-    """Keep a checkpoint's scores on one set, by the metrics' names, or raise ``OSError``. The first writer's stay."""
+def keep_scores(
+    backend: Backend, manifest: Manifest, dataset: str, recipe: str, values: Mapping[str, float], settings: str = ""
+) -> None:
+    """Keep a checkpoint's scores on one set, by the metrics' names, or raise ``OSError``."""
     trained = _trained(backend)
     entry = _Entry(
         checkpoint=manifest.number,
@@ -68,6 +72,7 @@ def keep_scores(backend: Backend, manifest: Manifest, dataset: str, recipe: str,
         stage=manifest.record.name,
         dataset=dataset,
         recipe=recipe,
+        settings=settings,
         values=dict(values),
         attempt=trained[-1].name if trained else None,
         rewinds=_rewinds(manifest),
@@ -76,14 +81,16 @@ def keep_scores(backend: Backend, manifest: Manifest, dataset: str, recipe: str,
     try:
         backend.publish(path, entry.encode())
     except FileExistsError:
-        if _read_entry(backend, path) is None:
+        if kept_scores(backend, manifest, dataset, recipe, settings) is None:
             backend.overwrite(path, entry.encode())
 
 
-def kept_scores(backend: Backend, manifest: Manifest, dataset: str, recipe: str) -> dict[str, float] | None:
-    """Return what ``keep_scores`` was given for this very checkpoint and recipe, or None."""
+def kept_scores(
+    backend: Backend, manifest: Manifest, dataset: str, recipe: str, settings: str = ""
+) -> dict[str, float] | None:
+    """Return what ``keep_scores`` was given for this very checkpoint, recipe and settings, or None."""
     entry = _read_entry(backend, _path(manifest, dataset, recipe))
-    return None if entry is None else entry.values
+    return None if entry is None or entry.settings != settings else entry.values
 
 
 def choose_recipes(backend: Backend, recipes: Mapping[str, str]) -> None:

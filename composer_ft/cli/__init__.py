@@ -8,6 +8,7 @@ import click
 
 from composer_ft.cli.curriculum import plan, run, schema
 from composer_ft.cli.drill import drill
+from composer_ft.cli.evaluate import evaluate
 from composer_ft.cli.export import export
 from composer_ft.cli.init import init
 from composer_ft.cli.report import report
@@ -18,6 +19,7 @@ _COMMANDS = [
     run,
     plan,
     drill,
+    evaluate,
     export,
     schema,
     status,

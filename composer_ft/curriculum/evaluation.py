@@ -13,6 +13,8 @@ from composer_ft.curriculum.config.schema import Curriculum, Stage
 from composer_ft.curriculum.data import ENDLESS
 from composer_ft.data.identity import length_of
 
+_LOWER_IS_BETTER = ("loss", "entropy", "perplexity", "error")
+
 
 def evaluators(
     curriculum: Curriculum, model: ComposerModel, loaders: Mapping[str, Any], stage: Stage | None
@@ -48,6 +50,13 @@ def metrics_of(curriculum: Curriculum, model: ComposerModel, dataset: str, stage
         # Every stage must have the metric that ranks the checkpoints, if only as NaN.
         if has_a_reference or not metric.needs_a_reference or curriculum.best_metric == f"{dataset}/{name}"
     }
+
+
+def is_higher_better(name: str, metric: Metric) -> bool | None:
+    """None if neither the metric nor its name says."""
+    if metric.higher_is_better is None and any(word in name.lower() for word in _LOWER_IS_BETTER):
+        return False
+    return metric.higher_is_better
 
 
 def _at_the_end_only(state: State, event: Event) -> bool:

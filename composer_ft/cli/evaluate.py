@@ -1,0 +1,76 @@
+"""The ``eval`` command."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from composer_ft.cli import arguments
+from composer_ft.cli.messages import plain_messages
+from composer_ft.utils.logging import first_few
+
+_ALL = "all"
+
+
+def _number_or_all(text: str | None) -> int | str | None:
+    if text is None or text == _ALL:
+        return text
+    if not text.isdecimal():
+        raise click.BadParameter(f"It takes a checkpoint's number, as status lists them, or {_ALL}; not {text!r}.")
+    return int(text)
+
+
+@click.command("eval")
+@arguments.file
+@arguments.overrides
+@click.option(
+    "--checkpoint",
+    metavar="N|all",
+    callback=lambda context, option, text: _number_or_all(text),
+    help="The number of a kept checkpoint, or all of them. By default, the newest intact one.",
+)
+@click.option("--watch", is_flag=True, help="Score all checkpoints, and each new one until the run has finished.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list. With --watch, one JSON object on each line.")
+@plain_messages()
+def evaluate(file: Path, overrides: tuple[str, ...], checkpoint: int | str | None, watch: bool, as_json: bool) -> None:
+    """Score a run's checkpoints on the evaluation sets in FILE.
+
+    It evaluates as the run does, also on sets that were added to the file later. The run may be training. Scores are
+    kept in the save_folder, and computed again only if their data or settings change. KEY=VALUE overrides a value of
+    the file. The exit code is 1 if a checkpoint is damaged; the others are still scored.
+
+    Example: composer-ft eval spirals.yaml --checkpoint all
+    """
+    if watch and isinstance(checkpoint, int):
+        raise click.UsageError("--watch scores all checkpoints, so leave --checkpoint out.")
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise click.UsageError("eval runs in one process. Start it without a launcher, or unset WORLD_SIZE and RANK.")
+    from composer_ft.curriculum.config.check import load
+    from composer_ft.curriculum.scoring import display
+    from composer_ft.curriculum.scoring.follow import Evaluation
+
+    output = sys.stdout
+    found = {}
+    # What the user's own code prints must not get among the scores.
+    with contextlib.redirect_stdout(sys.stderr), contextlib.closing(Evaluation(lambda: load(file, overrides))) as job:
+        if watch:
+            for score in job.watch():
+                found[score.checkpoint] = score
+                click.echo(json.dumps(display.as_json(score)) if as_json else display.as_line(score), output)
+        elif isinstance(checkpoint, int):
+            found = {score.checkpoint: score for score in job.numbered(checkpoint)}
+        else:
+            found = {score.checkpoint: score for score in (job.all() if checkpoint else job.newest())}
+        kept = job.history()
+        rises = job.rises
+    scores = [dataclasses.replace(found[number], is_kept=number in kept) for number in sorted(found)]
+    if not as_json and scores:
+        click.echo(display.as_table(scores, rises))
+    elif as_json and not watch:
+        click.echo(json.dumps(list(map(display.as_json, scores)), indent=1))
+    if damaged := sorted(job.damaged.intersection(kept)):  # A restart may have replaced one since.
+        raise click.ClickException(f"These checkpoints are damaged: {first_few(map(str, damaged), 20)}.")

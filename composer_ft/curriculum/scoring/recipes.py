@@ -1,0 +1,80 @@
+"""Digest all that decides a score besides the checkpoint, so that a kept score is used only while it holds."""
+
+import ast
+import contextlib
+import dataclasses
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from composer.models import ComposerModel
+
+from composer_ft.curriculum.config import names
+from composer_ft.curriculum.config.schema import Curriculum, Stage
+from composer_ft.data.identity import describe_data, length_of
+from composer_ft.objects import fields
+from composer_ft.storage.manifest import checksum_of
+from composer_ft.torch_utils.equality import bytes_of
+
+_LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+
+
+def recipe_of(curriculum: Curriculum, model: ComposerModel, loader: Any) -> str:
+    """That of one evaluation set. It reads the batches, as a dataset's own digest may go by sizes or by samples."""
+    batches = xxhash.xxh3_128()
+    for batch in islice(loader, curriculum.eval_subset_num_batches):
+        for part in _parts_of(batch):
+            batches.update(part)
+    metrics = model.get_metrics(is_train=False)
+    modules = [type(part).__module__ for holder in (model, *metrics.values()) for part in holder.modules()]
+    code = _code_of([*modules, curriculum.model.name.rpartition(".")[0]])
+    keys = curriculum.model_dump(include={"precision", "eval_subset_num_batches"})
+    # On several ranks, a subset can reach further than the batches that were read.
+    described = describe_data(loader, length_of(loader))["data"]
+    return checksum_of([batches.hexdigest(), described, sorted(metrics), code, keys])
+
+
+def settings_of(curriculum: Curriculum, stage: Stage) -> str:
+    """What may differ from stage to stage, or from machine to machine. Scores of other settings are comparable."""
+    algorithms = [*curriculum.algorithms, *stage.algorithms]
+    code = _code_of(one.name.rpartition(".")[0] for one in algorithms if names.is_import_path(one.name))
+    keys = curriculum.model_dump(include={"rank_invariant", "compile_config", "best_metric"})
+    named = [[one.name, one.arguments] for one in algorithms]
+    return checksum_of([repr([named, keys]), code, curriculum.microbatch_size_of(stage), torch.cuda.is_available()])
+
+
+def _parts_of(value: Any) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        yield repr((value.dtype, value.shape))
+        yield bytes_of(value).numpy().data
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield repr((value.dtype, value.shape))
+        yield value.tobytes()
+    elif isinstance(value, Mapping):
+        yield from _parts_of(sorted(value.items(), key=lambda item: str(item[0])))
+    elif isinstance(value, list | tuple | np.ndarray):
+        yield f"[{len(value)}]"
+        for part in value:
+            yield from _parts_of(part)
+    elif dataclasses.is_dataclass(value):
+        yield from _parts_of(fields.attributes_of(value))
+    else:  # Any other object's text may hold its address.
+        yield ascii(value if isinstance(value, str | bytes | int | float | np.generic) else type(value))
+
+
+def _code_of(modules: Iterable[str]) -> list[str]:
+    """Digest those of the modules that are the user's own, without their comments and their layout."""
+    digests = []
+    for name in sorted(set(modules)):
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if file and not file.startswith(_LIBRARIES) and name.partition(".")[0] != "composer_ft":
+            with contextlib.suppress(OSError, SyntaxError, ValueError):
+                digests.append(checksum_of(ast.unparse(ast.parse(Path(file).read_bytes()))))
+    return digests
