@@ -397,6 +397,8 @@ class FitRunner:
             self._session.policy.request(SaveReason.SCORE)
         if self._guard.begin_fit(self._tracker.record, self._tracker.position):
             self._session.policy.request(SaveReason.REWIND)
+        if self._guard.policy is not None and (branch := self._tracker.ledger.branch) and not branch.weights_only:
+            self._guard.policy.rewind_no_further_than(branch.step)
         self._session.begin_training(self._tracker.record, self._tracker.position, self._exactness_warnings)
         self._steps.leave_out_the_time()
 
