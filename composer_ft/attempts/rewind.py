@@ -6,8 +6,7 @@ from composer_ft.attempts.record import ATTEMPTS, read_attempts
 from composer_ft.attempts.scores import SCORES
 from composer_ft.attempts.summary import Checkpoint, describe
 from composer_ft.errors import CheckpointError
-from composer_ft.storage import verified_read
-from composer_ft.storage.backend import Backend
+from composer_ft.storage.backend import Backend, is_within
 from composer_ft.storage.fit_archive import FITS
 from composer_ft.storage.listing import MANIFESTS, manifest_name
 from composer_ft.storage.lock import LOCK_FILE
@@ -20,13 +19,13 @@ def rewind(old: Backend, new: Backend, number: int) -> Checkpoint:
     """Copy checkpoint ``number``, and the earlier ones that it needs. Called again, it completes a copy cut short."""
     source = Store(old)
     target = Store(new)
-    if _is_within(new, old) or _is_within(old, new):
+    if is_within(new, old) or is_within(old, new):
         raise CheckpointError(f"The new run needs a folder apart from {old.location}.")
     try:
         manifests = _needed(source, number)
         missing = _still_missing(target, manifests)
         for manifest in missing:
-            _copy(old, new, manifest)
+            _copy(source, new, manifest)
             target.archive.copy_from(source.archive, manifest.ledger.get("archived"))
         target.archive.write()
         # The newest first: without the others it refuses to replay, while they alone would pass for an earlier run.
@@ -66,18 +65,13 @@ def _still_missing(target: Store, manifests: list[Manifest]) -> list[Manifest]:
     return [manifest for manifest in manifests if manifest.number not in present]
 
 
-def _copy(old: Backend, new: Backend, manifest: Manifest) -> None:
+def _copy(old: Store, new: Backend, manifest: Manifest) -> None:
     new.delete(manifest.folder)
     try:
         for entry in manifest.files:
-            with old.read(entry.path) as file, new.create(entry.path, entry.size) as copy:
-                verified_read.copy_verified(file, entry, copy.write)
+            with new.create(entry.path, entry.size) as copy:
+                old.copy_file(entry, copy)
     except (Damaged, OSError):
         with contextlib.suppress(OSError):
             new.delete(manifest.folder)
         raise
-
-
-def _is_within(one: Backend, other: Backend) -> bool:
-    inner, outer = (backend.location if backend.root is None else backend.root.resolve() for backend in (one, other))
-    return f"{inner}/".startswith(f"{outer}/")

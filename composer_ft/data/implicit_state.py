@@ -138,10 +138,11 @@ class ImplicitState:
 
 
 def renamed(state: dict[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
-    """``state``, with its objects under other paths."""
+    """``state``, with its objects under other paths. One that moves replaces one that was there."""
 
     def of(entries: dict[str, Any]) -> dict[str, Any]:
-        return {rename(path): value for path, value in entries.items()}
+        staying_first = sorted(entries, key=lambda path: rename(path) != path)
+        return {rename(path): entries[path] for path in staying_first}
 
     if _OBJECTS not in state:
         return of(state)

@@ -227,8 +227,11 @@ class Store:
 
     def copy_file(self, entry: FileEntry, target: Sink) -> None:
         """Write a checkpoint's file to ``target``, and raise ``Damaged`` at the end if it is not as committed."""
-        with self._opened(entry.path) as file:
-            verified_read.copy_verified(file, entry, target.write)
+        try:  # Other errors stay OSErrors, as they may be the target's.
+            with self.backend.read(entry.path) as file:
+                verified_read.copy_verified(file, entry, target.write)
+        except FileNotFoundError:
+            raise Damaged(f"{entry.path} is missing") from None
 
     def forget(self, manifest: Manifest) -> None:
         """Free what ``verify`` has kept of a checkpoint."""
