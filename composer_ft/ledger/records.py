@@ -11,8 +11,8 @@ from composer_ft.errors import CheckpointError
 from composer_ft.ledger.config_diff import Config
 from composer_ft.ledger.time import Span, Stamp
 
-LEDGER_VERSION = 2
-"""Only a ledger with archived records has it. Any other is written as version 1."""
+LEDGER_VERSION = 3
+"""A ledger is written in the oldest version that holds it: 2 has archived records, and 3 has branches."""
 
 TRUNKS_CHECKPOINT = 1
 """The number under which a branch has its copy of the trunk's checkpoint."""
@@ -147,7 +147,8 @@ class Ledger:
         return ends | {TRUNKS_CHECKPOINT} if self.branch is not None and self.branch.weights_only else ends
 
     def to_json(self) -> str:
-        return json.dumps({"version": 1 if self.archived is None else LEDGER_VERSION, **vars(self)}, default=_encode)
+        version = 1 if self.archived is None else 2
+        return json.dumps({"version": version if self.branch is None else 3, **vars(self)}, default=_encode)
 
     @classmethod
     def from_json(cls, text: str) -> "Ledger":

@@ -19,6 +19,7 @@ from pathlib import Path
 
 import click
 import pytest
+import safetensors.torch
 import torch
 from click.testing import CliRunner
 from composer.models import ComposerClassifier
@@ -27,14 +28,18 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from composer_ft import Trainer
+from composer_ft.attempts.scores import read_scores
+from composer_ft.checkpoint.weights import read_weights
 from composer_ft.cli import main
 from composer_ft.curriculum.config import names, schema
+from composer_ft.storage.registry import backend_for
 from composer_ft.testing.harness.job import Job
 from tests.curriculum.chat_models import save_model
 
 ROOT = Path(__file__).parents[2]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 FINE_TUNING = ROOT / "docs" / "guides" / "fine-tuning.md"
+BRANCHES = ROOT / "docs" / "guides" / "branches.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TIMEOUT = 240
 
@@ -151,8 +156,9 @@ def forked(function, folder, exit_code=0):
         assert job.wait(TIMEOUT) == [exit_code], (folder / "output").read_text()[-4000:]
 
 
+WITH_TESTS_OF_THEIR_OWN = (TUTORIAL, FINE_TUNING, BRANCHES)
 GUIDES = [
-    page for page in PAGES if page not in (TUTORIAL, FINE_TUNING) and any(example.runs for example in examples_in(page))
+    page for page in PAGES if page not in WITH_TESTS_OF_THEIR_OWN and any(example.runs for example in examples_in(page))
 ]
 
 
@@ -181,6 +187,26 @@ def test_the_guide_to_fine_tuning_ends_on_a_model_that_answers(tmp_path, is_real
     assert after < before
     assert "Stage 2/2 align finished at batch 9" in output
     assert not is_real or "\nIn short: " in output
+
+
+def test_the_guide_to_branches_exports_the_best_of_three_anneals(tmp_path):
+    def follow():
+        for example in examples_in(BRANCHES):
+            if example.language == "yaml":
+                Path(example.title).write_text(example.text)
+            for arguments in example.commands:
+                composer_ft(*arguments)
+
+    with forked(follow, tmp_path):
+        pass
+    scores = {name: read_scores(backend_for(tmp_path / "runs" / name)) for name in ("easy", "even", "hard")}
+    assert all([score.step for score in found] == [300, 325, 350, 375, 400] for found in scores.values())
+    assert min(scores, key=lambda name: scores[name][-1].values["held_out/CrossEntropy"]) == "hard"
+    trained = read_weights(str(tmp_path / "runs/hard"), None, averaged=False).tensors
+    exported = safetensors.torch.load_file(tmp_path / "best.safetensors")
+    assert all(torch.equal(exported[name.removeprefix("module.")], value) for name, value in trained.items())
+    page = (tmp_path / "anneals.html").read_text()
+    assert all(f"inner {share}" in page for share in ("0.95", "0.5", "0.05"))
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
