@@ -11,6 +11,7 @@ import click
 from composer_ft.cli import arguments, launcher, startup
 from composer_ft.cli.messages import plain_messages
 from composer_ft.preemption import launcher_link
+from composer_ft.utils import batch_hint
 from composer_ft.utils.importing import without_collections
 
 
@@ -84,7 +85,8 @@ def run(
     if launches:
         sys.exit(launcher.launch(nproc, of_a_rank))
     try:
-        run_curriculum(source, curriculum)
+        with batch_hint.running(file, overrides):
+            run_curriculum(source, curriculum)
     except KeyboardInterrupt:
         sys.exit(launcher.INTERRUPTED)
 
