@@ -1,6 +1,6 @@
 """A curriculum's datasets, each built when it is first needed, and the loaders over them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -124,8 +124,11 @@ class Data:
             return not stage.is_dpo
         return self._context.loss_is_per_token and not self._context.is_legacy
 
-    def train_loader(self, stage: Stage, shape: Shape) -> DataLoader[Any]:
-        datasets = self._datasets_of(stage)
+    def train_loader(
+        self, stage: Stage, shape: Shape, wrap: Callable[[str, Any], Any] | None = None
+    ) -> DataLoader[Any]:
+        """``wrap`` takes each dataset with its name, and gives what the loader reads in its place."""
+        datasets = {name: wrap(name, one) if wrap else one for name, one in self._datasets_of(stage).items()}
         dataset = next(iter(datasets.values()))
         options = self._options(stage.data, stage.max_seq_len)
         if stage.is_mixture:

@@ -9,8 +9,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from composer_ft.curriculum.layout import PlannedStage
 from composer_ft.curriculum.lengths import Amount
-from composer_ft.curriculum.plan import Plan, PlannedStage
+from composer_ft.curriculum.plan import Plan
 from composer_ft.curriculum.schedulers import lr_factor
 from composer_ft.data.identity import length_of
 from composer_ft.ledger.time import Span

@@ -1,11 +1,9 @@
 """Build and check all that a curriculum's stages need, so that a mistake in the last shows before the first trains."""
 
 import contextlib
-import functools
-import itertools
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,58 +15,31 @@ from torch.optim import Optimizer
 
 from composer_ft.composer_adapter.learning_rates import learning_rate_of
 from composer_ft.composer_adapter.parallel import why_not_resumable
-from composer_ft.curriculum import branch, early_stop, editions, edits, sources
+from composer_ft.curriculum import branch, early_stop, editions, edits
 from composer_ft.curriculum.algorithms import build_algorithm
 from composer_ft.curriculum.build import build
 from composer_ft.curriculum.components import Context
 from composer_ft.curriculum.config.names import is_import_path
-from composer_ft.curriculum.config.schema import Component, Curriculum, Stage
+from composer_ft.curriculum.config.schema import Component, Curriculum
 from composer_ft.curriculum.config.source import Keys, Source
-from composer_ft.curriculum.config.values import parse_span
 from composer_ft.curriculum.data import Data
 from composer_ft.curriculum.dpo import DPO
-from composer_ft.curriculum.lengths import Amount, Shape
+from composer_ft.curriculum.layout import Layout
+from composer_ft.curriculum.lengths import Amount
 from composer_ft.curriculum.optimizers import build_optimizer
 from composer_ft.curriculum.schedulers import Scheduler, build_scheduler, unit_of
-from composer_ft.data.cursors.finished import FinishedData
-from composer_ft.ledger.records import FitRecord, Ledger
+from composer_ft.ledger.records import Ledger
 from composer_ft.ledger.time import Span, Stamp
 from composer_ft.torch_utils.distributed import waiting_for_rank_zero
 from composer_ft.utils.logging import first_few, warn
 
 
-@dataclass(frozen=True)
-class PlannedStage:
-    """A stage of the file, with what was built and worked out for it."""
-
-    stage: Stage
-    """As it trains: one dataset that continues an earlier stage's pass is a mixture of one."""
-    record: FitRecord | None
-    """The ledger's record of it, if an earlier attempt began it."""
-    loader: Any
-    shape: Shape
-    duration: Span
-    start: Amount | None = None
-    """The training before it. This and ``length`` are None where only training can tell."""
-    length: Amount | None = None
-    scheduler: Scheduler | None = None
-    algorithms: Sequence[Algorithm] = ()
-
-    @property
-    def is_passed(self) -> bool:
-        """Whether it has finished, so that a restart skips it without building its data."""
-        return isinstance(self.loader, FinishedData)
-
-    @property
-    def why_no_length(self) -> str | None:
-        cause = (
-            f"{self.stage.name!r} lasts {self.duration} of a stream, which has no length. Give that in ba, sp or tok"
-        )
-        return cause if self.length is None else None
-
-
 def build_model(
-    source: Source, curriculum: Curriculum, edition: int = editions.NEWEST, will_be_sharded: bool = False
+    source: Source,
+    curriculum: Curriculum,
+    edition: int = editions.NEWEST,
+    will_be_sharded: bool = False,
+    needs_weights: bool = True,
 ) -> tuple[ComposerModel, Context]:
     """Build the model, and the context in which the datasets are built for it."""
     default_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "composer_ft")
@@ -79,6 +50,7 @@ def build_model(
         curriculum.seed,
         curriculum.max_seq_len,
         will_be_sharded,
+        needs_weights=needs_weights,
         is_legacy=edition == 1,
         shows_progress=curriculum.progress_bar,
         templates=curriculum.chat_templates(),
@@ -146,10 +118,8 @@ class Plan:
         self.ledger_describes_file = edits.describes_file(ledger)
         self.ledger = replace(ledger, records=list(ledger.records))
         """As it was when the stages were planned."""
-        self._as_trained: list[Stage] = []
-        for index in range(len(self.curriculum.stages)):
-            self._as_trained.append(self._as_it_trains(index))
-        self.stages = [self._plan_stage(index, ledger.own_records) for index in range(len(self.curriculum.stages))]
+        self.layout = Layout(self.source, self.curriculum, self.data, self.ledger)
+        self.stages = [self.layout.plan_stage(index) for index in range(len(self.curriculum.stages))]
         start = Stamp() if ledger.trunks_last is None else ledger.trunks_last.on_run_clock(ledger.trunks_last.now)
         self.lay_out(0, Amount.of(start), start.batch_in_epoch)
         for index, planned in enumerate(self.stages):
@@ -167,7 +137,7 @@ class Plan:
     def lay_out(self, first: int, start: Amount | None, position: int) -> None:
         """Work out the lengths from stage ``first`` on. It begins at ``start``, ``position`` batches into an epoch."""
         for index, planned in enumerate(self.stages[first:], start=first):
-            position = position if self.continues_epoch(index) else 0
+            position = position if self.layout.continues_epoch(index) else 0
             length = planned.shape.length_of(planned.duration, position)
             position = (position + (length.batches if length else 0)) % (planned.shape.epoch_batches or 1)
             if planned.record is not None and (planned.is_passed or planned.record.stopped_early):
@@ -193,57 +163,6 @@ class Plan:
         keys = ("stages", index, "optimizer")
         component = self.curriculum.stages[index].optimizer
         return component and build_optimizer(self.source, keys, component, model, self._optimizer_notes)
-
-    def _as_it_trains(self, index: int) -> Stage:
-        """Call it for each stage in turn."""
-        stages = self.curriculum.stages
-        stage = stages[index]
-        records = self.ledger.own_records
-        if index < len(records):
-            return sources.as_a_mixture(stage) if _is_a_mixture_of(stage, records[index]) else stage
-        of_the_trunk = map(sources.Use.of_record, self.ledger.records[: self.ledger.inherited])
-        earlier = [*of_the_trunk, *map(sources.Use.of_stage, stages[:index])]
-        in_a_row = list(itertools.takewhile(functools.partial(self._is_alike, stage), stages[index:]))
-        if not (editions.continues_sources(self.edition) and sources.finds_a_pass_open(in_a_row, earlier)):
-            return stage
-        goes_on_by_itself = self._continues_epoch(index, stage) or self.data.is_stream(*stage.data)
-        return stage if goes_on_by_itself else sources.as_a_mixture(stage)
-
-    def _plan_stage(self, index: int, records: Sequence[FitRecord]) -> PlannedStage:
-        stage = self._as_trained[index]
-        record = records[index] if index < len(records) else None
-        if record is not None and record.finished and self.ledger_describes_file:
-            durations = (record.accepted_setup or record.setup)["duration"]
-            if edits.duration_of(record) == stage.duration or not record.can_resume(record is records[-1]):
-                size = record.setup["batch_size"]["global batch size"]
-                batches = record.epoch_length
-                shape = Shape(size, batches and batches * size, record.elapsed.token // max(record.elapsed.sample, 1))
-                loader = FinishedData(batches, self.continues_epoch(index + 1))
-                return PlannedStage(stage, record, loader, shape, parse_span(durations["duration"]))
-        timed = [*self.curriculum.algorithms, *stage.algorithms, self.curriculum.scheduler, stage.scheduler]
-        shape = self.data.shape_of(index, stage, needs_tokens="tok" in map(unit_of, timed))
-        duration = Span(shape.epoch_batches or 0, "ba") if stage.ramps else parse_span(stage.duration)
-        return PlannedStage(stage, record, self.data.train_loader(stage, shape), shape, duration)
-
-    def continues_epoch(self, index: int) -> bool:
-        """Whether there is such a stage, and it continues the epoch that it finds."""
-        return index < len(self._as_trained) and self._continues_epoch(index, self._as_trained[index])
-
-    def _continues_epoch(self, index: int, stage: Stage) -> bool:
-        """Whether the ``stage`` at ``index`` begins within the last epoch of the stage before, or of the trunk's."""
-        if index == 0:
-            last = self.ledger.trunks_last
-            if last is None or not branch.continues_data(self.curriculum, self.ledger):
-                return False
-            was_cut = self.ledger.branch is not None and self.ledger.branch.is_within_a_fit
-            return was_cut if stage.is_mixture else not sources.was_a_mixture(last)
-        return self._is_alike(self._as_trained[index - 1], stage) and not stage.is_mixture
-
-    def _is_alike(self, before: Stage, stage: Stage) -> bool:
-        """Whether two stages make the same batches of the same data."""
-        size_of = self.curriculum.batch_size_of
-        titles = [[self.data.title(name, one.max_seq_len) for name in one.data] for one in (before, stage)]
-        return before.data == stage.data and titles[0] == titles[1] and size_of(before) == size_of(stage)
 
     def _run_scheduler(self) -> Scheduler | None:
         keys = ("scheduler",)
@@ -285,11 +204,6 @@ class Plan:
                     keys, "has no learning rate to scale, as the optimizer picks its own. Give an lr"
                 )
         return lrs
-
-
-def _is_a_mixture_of(stage: Stage, record: FitRecord) -> bool:
-    """Whether a stage began as a mixture of the datasets that it has now."""
-    return sources.was_a_mixture(record) and edits.datasets_of(record) == list(stage.data)
 
 
 def is_built_empty(curriculum: Curriculum) -> bool:

@@ -24,9 +24,10 @@ from composer_ft.curriculum.dry_run import dry_run
 from composer_ft.curriculum.early_stop import StageStopper
 from composer_ft.curriculum.evaluation import evaluators
 from composer_ft.curriculum.export import export_finished_run
+from composer_ft.curriculum.layout import PlannedStage
 from composer_ft.curriculum.lengths import Amount
 from composer_ft.curriculum.optimizers import BaseRates
-from composer_ft.curriculum.plan import Plan, PlannedStage
+from composer_ft.curriculum.plan import Plan
 from composer_ft.curriculum.progress import StageProgress
 from composer_ft.curriculum.trained_template import TrainedTemplate
 from composer_ft.errors import Preempted, SetupChangedError
@@ -163,7 +164,7 @@ class _CurriculumTrainer(Trainer):
         if (last := plan.ledger.trunks_last) is not None and plan.ledger_describes_file:
             position.name_next_fit(self._name_of_data(edits.datasets_of(last), edits.own_length_of(last)))
         try:
-            super()._take_over_from_trunk(plan.continues_epoch(0))
+            super()._take_over_from_trunk(plan.layout.continues_epoch(0))
         except SetupChangedError as error:
             raise plan.source.error(("model",), str(error).replace(LOAD_WHAT_MATCHES, "")) from None
         if last is not None:
