@@ -24,6 +24,7 @@ nav:
       - guides/curricula.md
       - guides/datasets.md
       - guides/fine-tuning.md
+      - guides/batches.md
       - guides/branches.md
       - guides/inspect.md
       - guides/testing.md

@@ -24,6 +24,8 @@ class ProgressLog:
     def __init__(self, rank: int) -> None:
         self._is_on = rank == 0 and not goes_to_a_person()
         self._title = ""
+        self._offset = 0
+        """From the trainer's clock to the run's."""
         self._began = 0.0
         self._due_at = math.inf
         self._logged_at = 0.0
@@ -32,6 +34,7 @@ class ProgressLog:
 
     def begin_fit(self, record: FitRecord, title: str) -> None:
         self._title = title
+        self._offset = record.run_start.batch - record.start.batch
         self._began = time.monotonic()
         self._logged_at = self._began
         self._logged = record.now
@@ -83,7 +86,7 @@ class ProgressLog:
     def show_failure(self, batch: int, error: Exception) -> None:
         """Name the step, which no traceback does. Any rank does so, on a terminal too."""
         # Those errors are of no step, or name an earlier one themselves.
-        hint = "" if isinstance(error, ResumeError) else batch_hint(batch, " To see the samples of that time:")
+        hint = "" if isinstance(error, ResumeError) else batch_hint(batch + self._offset, " To see that batch:")
         _log.error("%s", printable(f"{type(error).__name__} in {self._title}, with the clock at {batch}ba.{hint}"))
 
     def _say(self, line: str) -> None:

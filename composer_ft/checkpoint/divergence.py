@@ -51,6 +51,8 @@ class DivergenceCheck:
         """In a row, up to the last step."""
         self._first_bad_batch: int | None = None
         self._is_guarded = False
+        self._offset = 0
+        """From the trainer's clock to the run's."""
         self._saving_batch = 0
         self._guard: GuardView | None = None
         """As of the running save, if it has steps left in which to undo what is wrong."""
@@ -64,6 +66,7 @@ class DivergenceCheck:
         self._parameters = set(fit.parameter_names())
         self._bad_losses = 0
         self._first_bad_batch = None
+        self._offset = fit.record().run_start.batch - fit.record().start.batch
         self._is_guarded = fit.guard_view() is not None
         self._refused_points = set()
         saved = None if latest is None else latest.nonfinite
@@ -87,7 +90,7 @@ class DivergenceCheck:
         if self._bad_losses == 1:
             self._first_bad_batch = batch - 1
             if not self._is_guarded:  # A guard names the step itself.
-                log_info(f"The loss of step {batch:,} is {loss}.{batch_hint(batch - 1)}")
+                log_info(f"The loss of step {batch:,} is {loss}.{batch_hint(batch - 1 + self._offset)}")
         return self._bad_losses > 1 and self._bad_losses.bit_count() == 1
 
     def begin_save(self, record: FitRecord, guard: GuardView | None) -> Rule:
@@ -116,7 +119,7 @@ class DivergenceCheck:
         if first is not None and (first >= batch or (latest is not None and first < latest.batch)):
             first = None
         suspect = batch - 1 if first is None else first
-        hint = batch_hint(suspect, f" To see the samples of step {suspect + 1:,}:")
+        hint = batch_hint(suspect + self._offset, f" To see the samples of step {suspect + 1:,}:")
         if self._guard is not None and not is_the_first and (self._guard.is_skipping or not is_overdue):
             log_info(f"Step {batch:,} is not saved, as these weights are not finite: {first_few(names)}.{hint}")
             return

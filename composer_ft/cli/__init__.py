@@ -6,6 +6,7 @@ nor a mistake in a file, nor a look at a run should wait for them.
 
 import click
 
+from composer_ft.cli.batch import batch
 from composer_ft.cli.curriculum import plan, run, schema
 from composer_ft.cli.drill import drill
 from composer_ft.cli.evaluate import evaluate
@@ -18,6 +19,7 @@ _COMMANDS = [
     init,
     run,
     plan,
+    batch,
     drill,
     evaluate,
     export,

@@ -34,6 +34,8 @@ class Context:
     """Whether FSDP takes the model next, so that it may be built without weights."""
     needs_weights: bool = True
     """False if the model is built only for what the datasets learn from it."""
+    scratch: Path | None = None
+    """Where to fetch shards in place of the file's folder for them, which a live run may hold."""
     is_legacy: bool = False
     """Whether the run began in edition 1, and so must read its data and build its model as that did."""
     title: str = "text"

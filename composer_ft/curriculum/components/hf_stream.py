@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from composer.utils import dist
 from torch.utils.data import IterableDataset
 
 from composer_ft.curriculum.components.counts import Counts, RunningCounts
+from composer_ft.curriculum.components.origins import Origin
 from composer_ft.curriculum.components.tables.arrow_files import library_row
 from composer_ft.curriculum.components.tables.rows import Row
 from composer_ft.curriculum.components.tables.table import Table
@@ -66,6 +67,36 @@ class _Packer:
         ids = torch.tensor(waiting[:length])
         del waiting[:length]
         return {"input_ids": ids, "labels": ids.clone()}
+
+
+class _Tracer:
+    """Gives each of a maker's samples together with its origins."""
+
+    def __init__(self, maker: _Sample | _Packer) -> None:
+        self.maker = maker
+        self._origins: list[tuple[int, str, int]] = []
+        """For each item that is waiting: the count of its row, that row's place, and its own position in the row."""
+        self._rows = 0
+
+    def add(self, row: Row, waiting: list[Any], counts: Counts) -> None:
+        before = len(waiting)
+        self.maker.add(row, waiting, counts)
+        self._rows += 1
+        self._origins[before:] = [(self._rows, row.place, offset) for offset in range(len(waiting) - before)]
+
+    def take(self, waiting: list[Any], length: int | None) -> tuple[Any, list[Origin]] | None:
+        before = len(waiting)
+        if (sample := self.maker.take(waiting, length)) is None:
+            return None
+        origins = []
+        start = 0
+        for _, items in groupby(self._origins[: before - len(waiting)], lambda item: item[0]):
+            (_, place, offset), *rest = items
+            stop = start + 1 + len(rest)
+            origins.append(Origin(place, start, stop, offset) if isinstance(self.maker, _Packer) else Origin(place))
+            start = stop
+        del self._origins[:start]
+        return sample, origins
 
 
 class _Files:
@@ -125,7 +156,7 @@ class _Stream(IterableDataset[Any], Digested, ContinuesAcrossEpochs):
 
     def __init__(self, rows: Any, digest: str, maker: _Sample | _Packer) -> None:
         self._source = _Files(rows) if isinstance(rows, Table) else _Source(rows)
-        self._maker = maker
+        self._maker: _Sample | _Packer | _Tracer = maker
         self.digest = digest
         self._rank = dist.get_global_rank()
         self._ranks = dist.get_world_size()
@@ -138,6 +169,13 @@ class _Stream(IterableDataset[Any], Digested, ContinuesAcrossEpochs):
     def cut_text_to(self, length: int | None) -> None:
         """Give samples of text this length from now on. Stages of all lengths share the one position."""
         self._length = length
+
+    def trace(self, rank: int, ranks: int) -> None:
+        """Begin again as that rank, and give each sample as a pair with its origins. This is not for training."""
+        self._maker = _Tracer(self._maker.maker if isinstance(self._maker, _Tracer) else self._maker)
+        self._rank = rank
+        self._ranks = ranks
+        self._loaded = {"rows": None, "seen": 0, "waiting": []}
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded is not None:

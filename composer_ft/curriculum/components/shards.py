@@ -1,6 +1,7 @@
 """Shards of mosaicml-streaming."""
 
 import inspect
+import tempfile
 from typing import Any
 
 import streaming
@@ -31,6 +32,7 @@ def dataset(context: Context, local: str | None = None, remote: str | None = Non
     else:
         remote = remote if "://" in remote else str(paths.require_folder(context.folder, remote, "remote"))
         local = local and str(context.folder / local)
+        local = local if context.scratch is None else tempfile.mkdtemp(dir=context.scratch)
     options = {"shuffle": True, "shuffle_seed": context.seed, "num_canonical_nodes": 1, "predownload": 1024, **options}
     shards = streaming.StreamingDataset(local=local, remote=remote, batch_size=1, **options)
     if context.has_a_built_in_collate:
