@@ -49,6 +49,7 @@ i.checkpoint { background: var(--ink); width: 3px } i.save { background: var(--s
 polyline { fill: none; stroke-linejoin: round; stroke-linecap: round } .alone { --run: var(--kept) }
 .kept-line { stroke: var(--run); stroke-width: 1.6; stroke-dasharray: var(--dashes, none) }
 .lost-line { stroke: var(--lost); stroke-width: 6; opacity: .55 }
+.run .lost-line { stroke: var(--run); stroke-width: 4; opacity: .2 }
 .bar, .score, .off-scale { fill: var(--run) } .not-finite { stroke: var(--run); stroke-width: 1.5 }
 .fork { stroke: var(--faint) } text.on-bar { fill: var(--paper); font-size: 11px; font-weight: 600 }
 .fit { fill: transparent; stroke: var(--paper) } .restarted { fill: var(--paper); stroke: var(--ink) }
@@ -95,7 +96,7 @@ def _one_run(history: History) -> list[str]:
 def _comparison(members: Sequence[Member]) -> list[str]:
     first = min(member.span[0] for member in members)
     last = max(member.span[1] for member in members)
-    legend = _legend(f"◇ a restart, {_MARKS}. Point at a run to see it alone.", lost="lost and redone")
+    legend = _legend(f"◇ a restart, {_MARKS}. Point at a run to see it alone.", lost="lost (a pale curve)")
     body = [
         _table(text.Table("Runs", _RUN_COLUMNS, list(map(_run_row, members)))),
         *(_warning(f"{member.title}: {line}") for member in members for line in member.history.summary.warnings),

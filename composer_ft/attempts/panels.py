@@ -19,6 +19,8 @@ _SPIKE = 4
 """A value that is this many times the curves' usual level is off the scale."""
 _DIVERGED = 100
 """A level that is this many times that at which the curves begin does not count as usual."""
+_SHORTEST_LEVEL = 5
+"""The fewest points that make a level."""
 _STEEPEST_START = 10_000
 """A first value that is this many times one of the next is a spike, and not where the curve begins."""
 _LOGARITHMIC = 50
@@ -125,7 +127,7 @@ def _draw_panel(panel: _Panel, curves: dict[Member, Curve], axis: Axis, top: int
     pixels = 1 if is_alone else panel.smoothing
     for member, curve in curves.items():
         name = "" if is_alone else f"{member.title}, "
-        lost = [line for points in curve.lost for line in _lines(points, axis, values, pixels) if is_alone]
+        lost = [line for points in curve.lost for line in _lines(points, axis, values, pixels)]
         lines = _lines(curve.kept, axis, values, pixels)
         parts = [svg.line(line, "lost-line") for line in lost]
         parts += [svg.line(line, "kept-line", name + panel.title) for line in lines]
@@ -157,8 +159,8 @@ class _Values:
     @classmethod
     def of(cls, panel: _Panel, curves: Sequence[Curve], top: int) -> "_Values":
         """Fit it to the curves, but not to their spikes, which would flatten all the rest."""
-        kept = (curve.kept or itertools.chain(*curve.lost) for curve in curves)
-        series = list(filter(None, ([value for _, value in points if math.isfinite(value)] for points in kept)))
+        wholes = (itertools.chain(curve.kept, *curve.lost) for curve in curves)
+        series = list(filter(None, ([value for _, value in points if math.isfinite(value)] for points in wholes)))
         values = (_without_spikes(series) if panel.has_spikes and series else [*itertools.chain(*series)]) or [0]
         low = min(0, *values) if panel.from_zero else min(values)
         high = max(values)
@@ -177,9 +179,8 @@ class _Values:
         if self.is_logarithmic:
             powers = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
             values = [10.0**power for power in powers[:: len(powers) // 6 + 1]]
-            values = (
-                sorted({value * factor for value in values for factor in (0.3, 1, 3)}) if len(values) < 3 else values
-            )
+            if len(values) < 3:
+                values += [3 * value for value in (values[0] / 10, *values)]
             return [(value, f"{value:g}") for value in values if self.low <= value <= self.high]
         values = svg.round_numbers(self.low, self.high, 5)
         return [(value, f"{value:.7g}" if len(values) > 1 else f"{value:.4g}") for value in values]
@@ -190,6 +191,11 @@ def _without_spikes(series: Sequence[Sequence[float]]) -> list[float]:
     early = [[abs(value) for value in values[:3]] for values in series]
     starts = [next(size for size in sizes if size <= _STEEPEST_START * min(sizes)) for sizes in early]
     levels = starts + [abs(statistics.median_low(values)) for values in series]
+    if len(series) == 1:  # With no other curve to flatten, a stage that trains at a higher loss is shown too.
+        size = max(len(series[0]) // 10, _SHORTEST_LEVEL)
+        levels += [
+            abs(statistics.median_low(series[0][at : at + size])) for at in range(0, len(series[0]) - size + 1, size)
+        ]
     beginning = max(starts[0], statistics.median_low(starts))
     usual = max(level for level in levels if level <= _DIVERGED * beginning) or math.inf
     stretches = (

@@ -1,6 +1,10 @@
-"""Read a report as a browser would."""
+"""Make reports, and read them as a browser would."""
 
 from html.parser import HTMLParser
+
+from composer_ft.attempts.history import read_history
+from composer_ft.storage.local import LocalBackend
+from tests.curriculum.files import command, write
 
 
 class Page(HTMLParser):
@@ -42,3 +46,17 @@ class Page(HTMLParser):
     def by_label(self, title):
         """A table's rows by their first cell."""
         return {row[0]: row[1:] for row in self.tables[title][1:]}
+
+
+def file_of(place, name, *stages, **keys):
+    keys = {"eval_datasets": ["held_out"], "save_folder": str(place / name), **keys}
+    return write(place, *stages, **keys)
+
+
+def report(place, *names):
+    assert command("report", *(place / name for name in names), "-o", place / "page.html").exit_code == 0
+    return Page(place / "page.html")
+
+
+def history_of(folder):
+    return read_history(LocalBackend(folder))

@@ -11,15 +11,15 @@ from torch.utils.data import DataLoader
 
 from composer_ft import ResumeWarning
 from composer_ft.attempts import html
-from composer_ft.attempts.history import Curve, read_history
+from composer_ft.attempts.history import Curve
 from composer_ft.attempts.score_tables import mode_of
 from composer_ft.attempts.scores import choose_recipes, keep_scores
 from composer_ft.attempts.trace import Trace
 from composer_ft.storage.local import LocalBackend
 from composer_ft.storage.store import Store
 from tests import parts
-from tests.attempts.pages import Page
-from tests.curriculum.files import BASE, command, logged, stage, train, write
+from tests.attempts.pages import Page, file_of, history_of, report
+from tests.curriculum.files import BASE, logged, stage, train
 
 LOSS = "held_out/CrossEntropy"
 SETUPS = "How the set-ups differ"
@@ -32,20 +32,6 @@ class Scored(Callback):
 
     def eval_end(self, state, logger):
         self.losses[int(state.timestamp.batch)] = float(state.eval_metric_values["CrossEntropy"])
-
-
-def file_of(place, name, *stages, **keys):
-    keys = {"eval_datasets": ["held_out"], "save_folder": str(place / name), **keys}
-    return write(place, *stages, **keys)
-
-
-def report(place, *names):
-    assert command("report", *(place / name for name in names), "-o", place / "page.html").exit_code == 0
-    return Page(place / "page.html")
-
-
-def history_of(folder):
-    return read_history(LocalBackend(folder))
 
 
 @pytest.fixture(scope="module")
@@ -148,13 +134,17 @@ def test_a_run_without_a_checkpoint_has_its_set_up_and_its_lost_steps(place, tmp
     assert page.by_label(SETUPS) == {"lr": ["0.3", "0.1"]}
 
 
+def page_with_loss(place, tmp_path, loss):
+    history = history_of(place / "one")
+    history = replace(history, summary=replace(history.summary, step=100), loss=loss)
+    (tmp_path / "page.html").write_text(html.page([history]), encoding="utf-8")
+    return Page(tmp_path / "page.html")
+
+
 @pytest.mark.parametrize("spike", [1e3, 1.7e308, -1e30])
 def test_a_spike_and_a_nan_are_marked_and_flatten_nothing(place, tmp_path, spike):
     losses = [(step, {40: spike, 70: math.nan}.get(step, 3 - step / 100)) for step in range(1, 101)]
-    history = history_of(place / "one")
-    history = replace(history, summary=replace(history.summary, step=100), loss=Curve(losses, []))
-    (tmp_path / "page.html").write_text(html.page([history]), encoding="utf-8")
-    page = Page(tmp_path / "page.html")
+    page = page_with_loss(place, tmp_path, Curve(losses, []))
     before, after = ([float(point.split(",")[1]) for point in line] for line in page.lines("kept-line")[:2])
     assert (page.count("off-scale"), page.count("not-finite"), len(before), len(after)) == (1, 1, 69, 30)
     assert after[-1] - before[0] > 150
@@ -171,3 +161,9 @@ def test_a_trace_keeps_its_last_steps_and_few_scores_but_the_rare_ones():
     assert max(map(int.__sub__, steps[1:], steps)) < 150 and found["scores"]["once"] == [[7, 1]]
     trace.go_on_from(6)
     assert trace.scores["once"] == []
+
+
+def test_a_stage_at_a_higher_loss_and_lost_steps_are_on_the_scale(place, tmp_path):
+    kept = [(step, 10.0 if step > 70 else 1.0) for step in range(1, 101)]
+    page = page_with_loss(place, tmp_path, Curve(kept, [[(50, 1.0), (51, 0.5)]]))
+    assert page.count("off-scale") == 0 and len(page.lines("lost-line")) == 1
