@@ -17,8 +17,10 @@ _SAVES_TOP = 64
 _LANE_HEIGHT = 38
 _BAR_HEIGHT = 14
 _RANKS_HEIGHT = 64
+_SHORT = 0.6
+"""The share of the whole axis below which a branch gets a close-up, in which its curves also fill the height."""
 _READABLE = 0.3
-"""The share of a chart's width below which a branch gets a closer look."""
+"""The share of another branch's close-up from which it needs none of its own."""
 
 
 def by_step(history: History) -> str:
@@ -67,22 +69,20 @@ def together(members: Sequence[Member], first: int, last: int) -> str:
 
 def close_ups(members: Sequence[Member], first: int, last: int) -> list[tuple[int, int]]:
     """Choose stretches of steps in which each branch can be read that is too short for the whole axis."""
-    spans = {member.span for member in members if member.history.summary.branch and member.span[1] > member.span[0]}
-    windows = [(first, last)]
+    branches = [member.span for member in members if member.history.summary.branch]
+    spans = {(start, end) for start, end in branches if 0 < end - start < _SHORT * (last - first)}
+    windows: list[tuple[int, int]] = []
 
-    def is_readable(span: tuple[int, int]) -> bool:
-        return any(
-            low <= span[0] and span[1] <= high and _READABLE * (high - low) <= span[1] - span[0]
-            for low, high in windows
-        )
+    def is_readable(start: int, end: int) -> bool:
+        return any(low <= start and end <= high and _READABLE * (high - low) <= end - start for low, high in windows)
 
     for start, end in sorted(spans, key=lambda span: (span[0] - span[1], span)):
-        if not is_readable((start, end)):
+        if not is_readable(start, end):
             beside = [span for span in spans if span[0] < end and start < span[1] and span[1] - span[0] <= end - start]
             low = min(span[0] for span in beside)
             high = max(span[1] for span in beside)
             windows.append((max(low - (high - low) // 10, first), high))
-    return sorted(set(windows[1:]))
+    return sorted(set(windows))
 
 
 def _lane(member: Member, axis: Axis, top: int) -> list[str]:

@@ -3,11 +3,10 @@
 import os
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from composer_ft.attempts.history import History
-from composer_ft.attempts.text import origin
 from composer_ft.storage.registry import is_url
 
 
@@ -42,7 +41,7 @@ class Member:
     def origin(self) -> str:
         if (branch := self.history.summary.branch) is None:
             return ""
-        return origin(branch, branch.run if self.trunk is None else self.trunk.name)
+        return str(branch if self.trunk is None else replace(branch, run=self.trunk.name))
 
 
 def arrange(histories: Sequence[History]) -> list[Member]:

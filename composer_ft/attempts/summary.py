@@ -24,6 +24,7 @@ _KEYS_OF_AN_ATTEMPT = (
     "save_seconds longest_save save_cost replaces_run resume_check resume_difference"
 )
 """The fields of its record that ``status --json`` shows."""
+_KEYS_OF_A_BRANCH = ("run", "checkpoint", "step", "stage", "weights_only")
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class Summary:
         """Return the output of ``status --json``, in which the attempts have the key ``starts``."""
         values = asdict(self)
         values["attempts"] = [{key: row[key] for key in _KEYS_OF_AN_ATTEMPT.split()} for row in values["attempts"]]
+        values["branch"] = values["branch"] and {key: values["branch"][key] for key in _KEYS_OF_A_BRANCH}
         return json.dumps({"starts" if key == "attempts" else key: value for key, value in values.items()}, indent=1)
 
 
@@ -128,7 +130,9 @@ def read_run(backend: Backend) -> tuple[Summary, Ledger]:
         ledger = store.ledger(manifests[-1]) if manifests else ledger
     except Damaged as damage:
         warnings.append(f"Checkpoint {manifests[-1].number} is damaged: {damage}.")
-    saved = _step_of(ledger.records[-1]) if ledger.records else 0
+    if ledger.branch is not None and ledger.branch.weights_only and ledger.inherited:
+        ledger = replace(ledger, records=[], inherited=0)  # The copy's record only says what model the weights are of.
+    saved = ledger.records[-1].step if ledger.records else 0
     attempts = [replace(one, status="killed") if _is_dead(one, attempts, backend) else one for one in attempts]
     live = next((attempt for attempt in reversed(attempts) if attempt.status == "running"), None)
     step = saved if live is None or live.last_step is None else max(saved, live.last_step)
@@ -163,7 +167,7 @@ def describe(manifest: Manifest) -> Checkpoint:
     record = manifest.record
     size = sum(entry.size for entry in manifest.files)
     title = record.title(manifest.fit_index)
-    return Checkpoint(manifest.number, _step_of(record), title, record.finished, size, manifest.scores)
+    return Checkpoint(manifest.number, record.step, title, record.finished, size, manifest.scores)
 
 
 def batches_left(record: FitRecord) -> float | None:
@@ -190,10 +194,6 @@ def _state(attempts: list[AttemptRecord], ledger: Ledger) -> str:
     """Name the state of a run that is not running. It is ``idle`` if the script ended without an error within a fit."""
     has_ended_early = not (ledger.own_records and ledger.records[-1].finished)
     return "idle" if not attempts or (attempts[-1].status == "finished" and has_ended_early) else attempts[-1].status
-
-
-def _step_of(record: FitRecord) -> int:
-    return record.on_run_clock(record.now).batch
 
 
 def _is_dead(attempt: AttemptRecord, attempts: list[AttemptRecord], backend: Backend) -> bool:

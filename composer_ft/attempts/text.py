@@ -8,7 +8,7 @@ from typing import Any
 
 from composer_ft.attempts.record import AttemptRecord
 from composer_ft.attempts.summary import Checkpoint, FitProgress, Summary
-from composer_ft.ledger.records import Branch
+from composer_ft.ledger.records import TRUNKS_CHECKPOINT
 
 Row = tuple[str, ...]
 
@@ -42,7 +42,7 @@ def headlines(summary: Summary) -> list[str]:
     """Say in a few lines where the run stands, how long it has left, its goodput, and how its ranks have changed."""
     lines = [f"{summary.state.capitalize()} at step {summary.step:,}; saved up to step {summary.saved_step:,}."]
     if summary.branch is not None:
-        lines.append(f"Started from {origin(summary.branch, summary.branch.run)}.")
+        lines.append(f"Started from {summary.branch}.")
     if summary.seconds_left and summary.state != "stalled":
         left = duration(summary.seconds_left)
         lines.append(f"About {left} left of the {summary.seconds_left_of}, at the pace so far.")
@@ -59,13 +59,6 @@ def headlines(summary: Summary) -> list[str]:
     return lines
 
 
-def origin(branch: Branch, trunk: str) -> str:
-    """Say where a branch comes from. ``trunk`` is what to call that run."""
-    weights = "the weights of " if branch.weights_only else ""
-    stage = f', "{branch.stage}"' if branch.stage else ""
-    return f"{weights}{trunk} at step {branch.step:,} (checkpoint {branch.checkpoint}{stage})"
-
-
 def tables(summary: Summary, most: int | None = None) -> list[Table]:
     """Return the tables of fits, checkpoints, attempts and decisions, with their newest ``most`` rows, and of time."""
 
@@ -73,7 +66,7 @@ def tables(summary: Summary, most: int | None = None) -> list[Table]:
         shown = rows[-most:] if most else rows
         return Table(f"{title} (the last {len(shown)} of {count:,})" if len(shown) < count else title, header, shown)
 
-    checkpoints = list(map(_checkpoint_row, summary.checkpoints))
+    checkpoints = [_checkpoint_row(checkpoint, summary.branch is not None) for checkpoint in summary.checkpoints]
     attempts = [_attempt_row(number, attempt) for number, attempt in enumerate(summary.attempts, start=1)]
     found = [
         newest("Fits", _FIT_COLUMNS, list(map(_fit_row, summary.fits)), len(summary.fits)),
@@ -123,13 +116,18 @@ def moment(seconds: float) -> str:
 
 
 def _fit_row(fit: FitProgress) -> Row:
-    progress = "finished" if fit.finished else f"{fit.fraction:.0%}"
-    progress = "stopped early" if fit.stopped_early else progress
-    return fit.title, fit.duration, f"{fit.steps:,}", f"inherited, {progress}" if fit.inherited else progress
+    progress = "finished" if fit.finished and not fit.stopped_early else f"{fit.fraction:.0%}"
+    if fit.inherited:  # One that the branch left midway counts as stopped early, which the trunk's need not have.
+        progress = f"inherited, {progress}"
+    elif fit.stopped_early:
+        progress = "stopped early"
+    return fit.title, fit.duration, f"{fit.steps:,}", progress
 
 
-def _checkpoint_row(checkpoint: Checkpoint) -> Row:
+def _checkpoint_row(checkpoint: Checkpoint, is_of_a_branch: bool) -> Row:
     place = f"end of {checkpoint.fit}" if checkpoint.is_fit_end else checkpoint.fit
+    if is_of_a_branch and checkpoint.number == TRUNKS_CHECKPOINT:
+        place = "copy of the trunk's"
     scores = ", ".join(f"{name} {value:.4g}" for name, value in list(checkpoint.scores.items())[:3])
     return str(checkpoint.number), f"{checkpoint.step:,}", place, size(checkpoint.bytes), scores
 

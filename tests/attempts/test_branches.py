@@ -41,7 +41,8 @@ def test_the_status_of_a_branch_counts_only_its_own_steps(place):
     assert [found[key] for key in ("state", "step", "steps_redone", "warnings")] == ["finished", 24, 1, []]
     assert found["seconds"]["kept_steps"] == found["starts"][1]["step_seconds"]
     text = command("status", place / "end").output
-    assert f"Started from {place / 'trunk'} at step 20" in text and "inherited, finished" in text
+    assert f"Started from checkpoint 2 (step 20, end of 'main') of {place / 'trunk'}." in text
+    assert "inherited, finished" in text and "copy of the trunk's" in text
     assert "Started from the weights of" in command("status", place / "fresh").output
 
 
@@ -61,7 +62,7 @@ def test_the_page_draws_each_run_from_its_fork_and_short_ones_again(place):
     trunk, end = ([float(point.split(",")[0]) for point in line] for line in page.lines("kept-line")[:2])
     assert (len(trunk), len(end)) == (20, 4) and end[0] - trunk[-1] == pytest.approx(trunk[1] - trunk[0], abs=0.2)
     assert page.by_label("Runs")["B: end"][:6] == [
-        'trunk at step 20 (checkpoint 2, "main")',
+        "checkpoint 2 (step 20, end of 'main') of trunk",
         *["finished", "24", "4", "1", "1"],
     ]
     assert page.by_label("How the set-ups differ") == {
@@ -75,15 +76,28 @@ def test_the_page_draws_each_run_from_its_fork_and_short_ones_again(place):
 
 def test_branches_without_their_trunk_name_its_folder(place):
     rows = report(place, "end", "fresh").by_label("Runs")
-    assert rows["A: end"][0].startswith(f"{place / 'trunk'} at step 20")
-    assert rows["B: fresh"][0].startswith(f"the weights of {place / 'trunk'} at step 10")
+    assert rows["A: end"][0] == f"checkpoint 2 (step 20, end of 'main') of {place / 'trunk'}"
+    assert rows["B: fresh"][0] == f"the weights of checkpoint 1 (step 10, in 'main') of {place / 'trunk'}"
 
 
-def test_a_branch_that_has_only_its_copy_has_a_set_up_but_no_scores(place, tmp_path):
-    start = {"run": str(place / "trunk"), "stage": "main"}
+@pytest.mark.parametrize(("weights_only", "step", "fits"), [(False, 20, 1), (True, 0, 0)])
+def test_a_branch_that_has_only_its_copy_has_a_set_up_but_no_scores(place, tmp_path, weights_only, step, fits):
+    start = {"run": str(place / "trunk"), "stage": "main", "weights_only": weights_only}
     logged(file_of(tmp_path, "new", stage("c", "4ba"), start_from=start), crash_at=2)
     found = json.loads(command("status", tmp_path / "new", "--json").output)
-    assert [found[key] for key in ("state", "step", "steps_redone", "seconds_left")] == ["failed", 20, 1, None]
+    assert [found[key] for key in ("state", "step", "steps_redone", "seconds_left")] == ["failed", step, 1, None]
+    assert len(found["fits"]) == fits
     page = report(tmp_path, "new", place / "trunk")
-    assert page.by_label("Last scores")["B: new"] == ["20", "", ""]
+    assert page.by_label("Last scores")["B: new"] == [str(step), "", ""]
     assert page.by_label("How the set-ups differ")["data"] == ["a", "c"]
+
+
+@pytest.mark.parametrize(
+    ("name", "duration", "progress"), [("main", "20ba", "finished"), ("new", "10ba", "inherited, 50%")]
+)
+def test_a_branch_from_within_a_stage_owns_only_the_steps_after_it(place, tmp_path, name, duration, progress):
+    start = {"run": str(place / "trunk"), "step": 10}
+    train(file_of(tmp_path, "half", stage("a", duration, name=name), start_from=start, save_interval="10ba"))
+    page = report(tmp_path, "half")
+    assert page.by_label("Fits")['fit 1 ("main")'][-1] == progress and len(page.lines("kept-line")[0]) == 10
+    assert report(tmp_path, place / "trunk", "half").by_label("Runs")["B: half"][2:6] == ["20", "10", "0", "0"]
