@@ -23,11 +23,12 @@ from composer_ft.data import Mixture, ResumableLoader, position  # noqa: F401  I
 from composer_ft.data.cursors.base import Cursor
 from composer_ft.data.implicit_state import ImplicitState
 from composer_ft.ledger.config_diff import Change
-from composer_ft.ledger.records import FitRecord, Ledger
+from composer_ft.ledger.records import Branch, FitRecord, Ledger
 from composer_ft.ledger.time import Span, Stamp
 from composer_ft.objects.graph import Graph
 from composer_ft.spikes.outliers import Recent
 from composer_ft.spikes.policy import History
+from composer_ft.storage.branching import StartFrom
 from composer_ft.storage.manifest import FileEntry, Manifest
 from composer_ft.storage.retention import Retention
 from tests.ranks import exit_codes
@@ -36,7 +37,9 @@ FIELDS = {
     FitRecord: "name start run_start now last_step target stop_at horizon epoch_length finished stopped_early "
     "checkpoint setup accepted_setup accepted_changes groups_at_start groups scheduler_steps",
     Ledger: "records total_duration seed origin load_path calls_before_fit has_budget first_checkpoint resumed_from "
-    "archived",
+    "archived branch inherited",
+    Branch: "run checkpoint step stage is_within_a_fit weights_only asked model",
+    StartFrom: "run stage step checkpoint weights_only",
     Stamp: "iteration epoch batch sample token epoch_in_iteration token_in_iteration batch_in_epoch sample_in_epoch "
     "token_in_epoch total_wct iteration_wct epoch_wct batch_wct",
     Span: "value unit",
