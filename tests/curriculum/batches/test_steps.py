@@ -194,8 +194,8 @@ def test_runs_of_earlier_releases_are_followed(tmp_path, monkeypatch):
 
     file = formats / "curriculum-1.yaml"
     folder = f"save_folder={shutil.copytree(formats / 'curriculum-1', tmp_path / 'first')}"
-    whole = received(file, f"save_folder={tmp_path / 'whole'}").inputs
-    assert shown(file, whole, folder) == whole
+    whole = received(file, f"save_folder={tmp_path / 'whole'}").labels
+    assert {step: [one["values"]["label"] for one in ask(file, step, folder)["samples"]] for step in whole} == whole
 
 
 def test_a_far_step_reads_only_its_own_samples(tmp_path, monkeypatch):
