@@ -25,6 +25,7 @@ nav:
       - guides/datasets.md
       - guides/fine-tuning.md
       - guides/inspect.md
+      - guides/scoring.md
       - guides/testing.md
   - Reference:
       - reference/python.md

@@ -4,12 +4,14 @@ import ast
 import contextlib
 import functools
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
 from composer_ft.errors import CheckpointError
+from composer_ft.torch_utils.internals.archives import load_outline
 from composer_ft.torch_utils.internals.distributed import is_part_of_a_shard_index, shards_read_by
 from composer_ft.torch_utils.internals.unpickler import restricted_load, try_restricted_load
 
@@ -29,8 +31,20 @@ def read(file: BinaryIO, name: str, trusted: bool) -> Any:
     """Load what ``torch.save`` wrote, on the CPU. Unless it is ``trusted``, refuse anything that could run code."""
     if trusted:
         return torch.load(file, map_location="cpu", weights_only=False)
-    try:
+    with _naming_a_refusal(name):
         return restricted_load(file)
+
+
+def read_outline(file: BinaryIO, name: str) -> Any:
+    """As ``read`` without trust, but each tensor stays in the file, and a ``Located`` says where."""
+    with _naming_a_refusal(name):
+        return load_outline(file)
+
+
+@contextlib.contextmanager
+def _naming_a_refusal(name: str) -> Iterator[None]:
+    try:
+        yield
     except pickle.UnpicklingError as error:
         raise CheckpointError(f"Loading {name} could run code from it: {error}\n{_FIX}") from None
 

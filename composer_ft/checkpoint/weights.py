@@ -1,5 +1,7 @@
 """Read only the weights of a run's checkpoint, whole, in one process."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +27,7 @@ class Weights(NamedTuple):
 def read_weights(folder: str, number: int | None, averaged: bool) -> Weights:
     """Return the weights of checkpoint ``number``, or of the newest good one. ``averaged`` takes EMA's or SWA's."""
     store = Store(backend_for(folder))
-    manifest = store.open_newest() if number is None else _open_numbered(store, number)
+    manifest = store.open_newest() if number is None else open_numbered(store, number, Keep.IN_MEMORY)
     if manifest is None:
         raise CheckpointError(f"There is no checkpoint in {folder}.")
     state = loading.read(store, manifest, "outline" if manifest.is_sharded else "payload", trusted=False)["state"]
@@ -34,14 +36,22 @@ def read_weights(folder: str, number: int | None, averaged: bool) -> Weights:
     if manifest.is_sharded:
         weights, algorithms = loading.with_shards(store, manifest, [weights, algorithms], {})
     refuse_if_diverged(state, weights, manifest)
-    log_info(f"Reading checkpoint {_title(manifest)} of {folder}.")
-    if not averaged:
-        return Weights(dict(weights), state.get("callbacks", {}))
+    log_info(f"Reading checkpoint {title_of(manifest)} of {folder}.")
+    weights = with_average(manifest, weights, algorithms, torch.equal) if averaged else dict(weights)
+    return Weights(weights, state.get("callbacks", {}))
+
+
+def with_average(
+    manifest: Manifest, weights: dict[str, Any], algorithms: list[Any], are_equal: Callable[[Any, Any], bool]
+) -> dict[str, Any]:
+    """Replace each weight by EMA's or SWA's average, where it has one. ``are_equal`` compares two weights."""
     # The last is the stage's own, if the run has one too.
     average = next(filter(None, (_average_in(state) for _, state in reversed(algorithms))), None)
     if average is None:
-        raise CheckpointError(f"Checkpoint {_title(manifest)} has no averaged weights: no EMA or SWA had begun in it.")
-    return Weights(_with_average(weights, average), state.get("callbacks", {}))
+        raise CheckpointError(
+            f"Checkpoint {title_of(manifest)} has no averaged weights: no EMA or SWA had begun in it."
+        )
+    return _replaced(weights, average, are_equal)
 
 
 def check_whole(store: Store, manifest: Manifest, trusted: bool) -> None:
@@ -50,20 +60,38 @@ def check_whole(store: Store, manifest: Manifest, trusted: bool) -> None:
     refuse_if_diverged(state, state["model"], manifest)
 
 
-def _open_numbered(store: Store, number: int) -> Manifest:
-    try:
-        if number not in store.numbers():
-            kept = [_title(store.manifest(other)) for other in reversed(store.numbers())]
-            raise CheckpointError(
-                f"{store.backend.location} has no checkpoint {number}. It has: {first_few(kept, 20) or 'none'}."
-            )
-        store.verify(manifest := store.manifest(number), Keep.IN_MEMORY)
-    except Damaged as damage:
-        raise CheckpointError(f"A checkpoint of {store.backend.location} is damaged: {damage}.") from None
+def open_numbered(store: Store, number: int, keep: Keep) -> Manifest:
+    """Verify a checkpoint that the user has named."""
+    manifest = numbered(store, number)
+    with _naming_damage(store, number):
+        store.verify(manifest, keep)
     return manifest
 
 
-def _title(manifest: Manifest) -> str:
+def numbered(store: Store, number: int) -> Manifest:
+    """Read the manifest of such a checkpoint, or list those that there are."""
+
+    def read(number: int) -> Manifest:
+        with _naming_damage(store, number):
+            return store.manifest(number)
+
+    with store.reading():
+        numbers = store.numbers()
+    if number not in numbers:
+        kept = first_few((title_of(read(other)) for other in reversed(numbers)), 20)
+        raise CheckpointError(f"{store.backend.location} has no checkpoint {number}. It has: {kept or 'none'}.")
+    return read(number)
+
+
+@contextlib.contextmanager
+def _naming_damage(store: Store, number: int) -> Iterator[None]:
+    try:
+        yield
+    except Damaged as damage:
+        raise CheckpointError(f"Checkpoint {number} of {store.backend.location} is damaged: {damage}.") from None
+
+
+def title_of(manifest: Manifest) -> str:
     record = manifest.ledger["records"][-1]
     place = f", {'end of' if record['finished'] else 'in'} {record['name']}" if record["name"] else ""
     return f"{manifest.number} (batch {record['now']['batch']:,}{place})"
@@ -81,8 +109,9 @@ def _average_in(state: dict[str, Any]) -> dict[str, torch.Tensor] | None:
     return None
 
 
-def _with_average(weights: dict[str, Any], average: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Replace each weight by its average, where it has one."""
+def _replaced(
+    weights: dict[str, Any], average: dict[str, Any], are_equal: Callable[[Any, Any], bool]
+) -> dict[str, Any]:
     average = {saved_name(name): value for name, value in average.items()}
     without_ddp = {name.removeprefix("module."): value for name, value in average.items()}
     average = max(average, without_ddp, key=lambda names: len(names.keys() & weights.keys()))
@@ -91,8 +120,8 @@ def _with_average(weights: dict[str, Any], average: dict[str, torch.Tensor]) -> 
     def source_of(name: str) -> str | None:
         """Find a weight's name in the average, which has a tied weight under its first name only."""
         tensor = weights[name]
-        if name in average or not isinstance(tensor, torch.Tensor) or tensor.ndim < 2:
+        if name in average or getattr(tensor, "ndim", 0) < 2:
             return name if name in average else None
-        return next((other for other in known if torch.equal(weights[other], tensor)), None)
+        return next((other for other in known if are_equal(weights[other], tensor)), None)
 
     return {name: value if (source := source_of(name)) is None else average[source] for name, value in weights.items()}

@@ -4,13 +4,14 @@ import contextlib
 import posixpath
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 
+from composer_ft.checkpoint.averaging import Mean
 from composer_ft.checkpoint.weights import Weights, read_weights
 from composer_ft.curriculum import editions, edits
 from composer_ft.curriculum.config.schema import Curriculum, Export
@@ -23,11 +24,13 @@ from composer_ft.ledger.config_diff import compare, side_by_side
 from composer_ft.storage.backend import PARTIAL
 from composer_ft.storage.registry import backend_for, is_url
 from composer_ft.storage.retry import TransientError, checkpoint_error
-from composer_ft.utils.logging import first_few, log_info
+from composer_ft.utils.logging import first_few, log_info, warn
 
 _CHUNK = 4 << 20
-_LOADED_IF_THERE = ("chat_template.jinja", "model.safetensors")
-"""What an earlier export may have left, which transformers would prefer to the new files."""
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_LOADED_IF_THERE = ("chat_template.jinja", "model.safetensors", "adapter_config.json", _ADAPTER_WEIGHTS)
+"""What an earlier export may have left, which transformers would prefer to the new files, or add to them."""
+_OF_A_WHOLE_MODEL = ("config.json", "model.safetensors.index.json")
 _WRAPPERS = ("module.", "model.")
 """Where ``ComposerClassifier`` and ``HuggingFaceModel`` keep the network."""
 
@@ -49,26 +52,82 @@ def export_finished_run(source: Source, curriculum: Curriculum, asked: Export) -
 def write_safetensors(weights: dict[str, torch.Tensor], path: str, dtype: str | None = None) -> None:
     """Write one file, with the network's own names, so that it loads them without Composer."""
     prefix = next((wrapper for wrapper in _WRAPPERS if all(name.startswith(wrapper) for name in weights)), "")
-    seen: set[int] = set()
-    tensors = {}
-    for name, tensor in weights.items():
-        if isinstance(tensor, torch.Tensor):
-            place = tensor.untyped_storage().data_ptr()  # The format has no tied weights.
-            kind = getattr(torch, dtype) if dtype and tensor.is_floating_point() else tensor.dtype
-            tensors[name.removeprefix(prefix)] = tensor.to(kind, copy=place in seen).contiguous()
-            seen.add(place)
-    _check_range(tensors, dtype)
+    tensors = _for_safetensors({name.removeprefix(prefix): tensor for name, tensor in weights.items()}, dtype)
     folder, name = posixpath.split(path)
     with _whole_files_in(folder, name) as scratch:
         safetensors.torch.save_file(tensors, scratch / name, {"format": "pt"})
     log_info(f"Wrote {path}.")
 
 
+def write_mean(mean: Mean, path: str, dtype: str | None = None) -> None:
+    """Write the mean of several checkpoints as ``write_safetensors`` does."""
+    if len(mean.singles) > 1 and any(".lora_" in name for name in mean.shapes):
+        warn(
+            "This file has the means of LoRA's factors, whose product is not the mean of the checkpoints' updates. "
+            "For that, export to a folder, with or without --adapter."
+        )
+    write_safetensors(mean.tensors(mean.shapes, getattr(torch, dtype) if dtype else None), path, dtype)
+
+
 def write_huggingface(
-    source: Source, curriculum: Curriculum, saved: Weights, folder: str, dtype: str | None = None
+    source: Source, curriculum: Curriculum, saved: Weights | Mean, folder: str, dtype: str | None = None
 ) -> None:
     """Build the curriculum's model, load the weights into it, and write a folder that transformers loads."""
-    weights = saved.tensors
+    model = _model_for(source, curriculum, saved)
+    from composer_ft.curriculum.components.models import adapters, for_export
+
+    if isinstance(saved, Weights):
+        model.load_state_dict(saved.tensors, strict=False)
+        net = for_export.plain_network(model)
+    elif model.using_peft:
+        _load_mean(model.float(), saved)
+        net = for_export.plain_network(model, lambda: adapters.merge_mean(model, saved))
+    else:
+        _load_mean(model if dtype is None else model.to(getattr(torch, dtype)), saved)  # So it is rounded only once.
+        net = for_export.plain_network(model)
+    _prepare_answers(curriculum, net, model.tokenizer, saved)
+    if dtype is not None:
+        _check_range(net.to(getattr(torch, dtype)).state_dict(), dtype)
+    with _replacing_an_export(folder) as scratch:
+        for component in filter(None, (net, model.tokenizer)):
+            component.save_pretrained(scratch)
+    log_info(f"Wrote {folder}.")
+
+
+def write_adapter(
+    source: Source, curriculum: Curriculum, saved: Weights | Mean, folder: str, dtype: str | None = None
+) -> None:
+    """Write a folder that peft loads onto the pretrained model."""
+    model = _model_for(source, curriculum, saved)
+    if not model.using_peft:
+        raise source.error(("model",), "has no lora, so there is no adapter. Leave --adapter out to export the model")
+    from composer_ft.curriculum.components.models import adapters
+
+    net = model.model
+    base = net.get_base_model()
+    if base.name_or_path and Path(folder).expanduser().resolve() == Path(base.name_or_path).resolve():
+        raise CheckpointError(f"{folder} holds the pretrained model, which the adapter needs. Choose another folder.")
+    if isinstance(saved, Weights):
+        model.load_state_dict(saved.tensors, strict=False)
+    else:
+        _load_mean(model, saved)
+        adapters.join_factors(model, saved)
+    arguments = curriculum.model.arguments
+    tensors = _for_safetensors(adapters.tensors_of(net, arguments.get("load_arguments") or {}), dtype)
+    if overrides := arguments.get("config_overrides"):
+        warn(f"Load the pretrained model with the file's config_overrides, which an adapter cannot hold: {overrides}.")
+    _prepare_answers(curriculum, base, model.tokenizer, saved)
+    settings = base.generation_config if base.can_generate() else None
+    with _replacing_an_export(folder, also_stale=_OF_A_WHOLE_MODEL) as scratch:
+        safetensors.torch.save_file(tensors, scratch / _ADAPTER_WEIGHTS, {"format": "pt"})
+        for component in filter(None, (adapters.config_of(net), settings, model.tokenizer)):
+            component.save_pretrained(scratch)
+    log_info(f"Wrote {folder}.")
+
+
+def _model_for(source: Source, curriculum: Curriculum, saved: Weights | Mean) -> Any:
+    """Build the curriculum's model, and check that it is the one whose weights were saved."""
+    shapes = saved.shapes if isinstance(saved, Mean) else {name: one.shape for name, one in saved.tensors.items()}
     ledger = edits.saved_ledger(curriculum)
     last = ledger.records[-1]
     trained_with = last.accepted_setup or last.setup
@@ -76,35 +135,59 @@ def write_huggingface(
         raise source.error(("model",), f"is not what the run was trained with.\n{side_by_side(changes)}")
     model: Any = build_model(source, curriculum, editions.edition_of(ledger))[0]
     require_huggingface(source, model, ("model",))
-    own = model.state_dict()
-    matching = {name for name in own.keys() & weights.keys() if own[name].shape == weights[name].shape}
-    if differing := [name for name in {**own, **weights} if name not in matching]:
+    own = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    if differing := [name for name in {**own, **shapes} if own.get(name) != shapes.get(name)]:
         raise CheckpointError(f"The checkpoint is not of the model in {source.path}: {first_few(differing)} differ.")
     if trained_with.get("model", {}).get("frozen weights") != getattr(model, "base_digest", None):
         raise CheckpointError(f"{source.path}: the pretrained weights are not those that the adapters were trained on.")
-    model.load_state_dict(weights, strict=False)
+    return model
+
+
+def _load_mean(model: torch.nn.Module, mean: Mean) -> None:
+    """Work it out in the model's own memory."""
+    mean.fill(own := model.state_dict())
+    model.load_state_dict(own, strict=False)  # For a layer whose state_dict gives copies.
+
+
+def _prepare_answers(curriculum: Curriculum, net: Any, tokenizer: Any, saved: Weights | Mean) -> None:
     from composer_ft.curriculum.components.models import for_export
 
-    net = for_export.plain_network(model)
     if net.can_generate():
         for_export.load_generation_settings(net, curriculum.model.arguments.get("from_scratch", False))
     if (template := saved_template(saved.callbacks)) is not None:
-        for_export.use_chat_template(net, model.tokenizer, template)
-    if dtype is not None:
-        _check_range(net.to(getattr(torch, dtype)).state_dict(), dtype)
-    with _whole_files_in(folder, "export") as scratch:
-        for component in filter(None, (net, model.tokenizer)):
-            component.save_pretrained(scratch)
-        stale = [name for name in _LOADED_IF_THERE if not (scratch / name).exists()]
-    if not is_url(folder):
-        for name in stale:
-            Path(folder, name).expanduser().unlink(missing_ok=True)
-    log_info(f"Wrote {folder}.")
+        for_export.use_chat_template(net, tokenizer, template)
+
+
+def _for_safetensors(weights: dict[str, torch.Tensor], dtype: str | None) -> dict[str, torch.Tensor]:
+    seen: set[int] = set()
+    tensors = {}
+    for name, tensor in weights.items():
+        if isinstance(tensor, torch.Tensor):
+            place = tensor.untyped_storage().data_ptr()  # The format has no tied weights.
+            kind = getattr(torch, dtype) if dtype and tensor.is_floating_point() else tensor.dtype
+            tensors[name] = tensor.to(kind, copy=place in seen).contiguous()
+            seen.add(place)
+    _check_range(tensors, dtype)
+    return tensors
 
 
 def _check_range(tensors: dict[str, torch.Tensor], dtype: str | None) -> None:
     if dtype == "float16" and (names := [name for name, tensor in tensors.items() if tensor.isinf().any()]):
         raise CheckpointError(f"Cannot export as float16, for which {first_few(names)} is too large. Use bfloat16.")
+
+
+@contextlib.contextmanager
+def _replacing_an_export(folder: str, also_stale: Sequence[str] = ()) -> Iterator[Path]:
+    """As ``_whole_files_in``, and then remove what an earlier export has left that would be loaded too."""
+    with _whole_files_in(folder, "export") as scratch:
+        yield scratch
+        stale = {name for name in (*_LOADED_IF_THERE, *also_stale) if not (scratch / name).exists()}
+    backend = backend_for(folder)
+    try:
+        for name in sorted(stale.intersection(backend.names())):
+            backend.delete(name)
+    except OSError as error:
+        warn(f"If an earlier export has left any of {', '.join(sorted(stale))} in {folder}, delete them: {error}")
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Turn a trained Hugging Face model into one that transformers loads and uses as it was trained."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,21 +11,22 @@ from composer_ft.curriculum.components.chat.template import ChatTemplate
 from composer_ft.utils.patching import ignoring
 
 
-def plain_network(model: Any) -> Any:
-    """The model's network, with its adapters merged in."""
-    net = _merged(model.model) if model.using_peft else model.model
+def plain_network(model: Any, merge: Callable[[], None] = lambda: None) -> Any:
+    """The model's network, with its adapters merged in. ``merge`` may merge some of them first, in its own way."""
+    net = _merged(model.model, merge) if model.using_peft else model.model
     for config in {id(config): config for config in (net.config, net.config.get_text_config())}.values():
         if hasattr(config, "use_cache"):
             config.use_cache = True
     return net
 
 
-def _merged(adapted: Any) -> Any:
+def _merged(adapted: Any, merge: Callable[[], None]) -> Any:
     """Adapters may treat the two uses of a tied weight differently, so it is merged as two, and tied again if equal."""
     adapted.float()  # In 16 bits, much of what the adapters add would be rounded away.
     configs = [config for config in (adapted.config, adapted.config.get_text_config()) if _is_tied(config)]
     _untie(adapted)
-    with ignoring(".*(no longer tied|tie_word_embeddings)"):
+    with ignoring(".*(no longer tied|tie_word_embeddings|already merged)"):
+        merge()
         net = adapted.merge_and_unload()
     embedding = net.get_input_embeddings()
     head = net.get_output_embeddings()
