@@ -93,6 +93,10 @@ class SpikePolicy:
             self._recent = Recent()
             self._in_a_row = 0
 
+    def rewind_no_further_than(self, step: int) -> None:
+        """A branch has none of its trunk's checkpoints before that of ``step``."""
+        self.history.rewind_points = sorted({max(point, step) for point in self.history.rewind_points})
+
     def after_rewind(self, history: History, step: int) -> None:
         """Take up the ``history`` from before a rewind, once the checkpoint of ``step`` has replaced all else."""
         # The skips that lie ahead again will be decided again.
