@@ -13,7 +13,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from composer_ft.attempts.record import AttemptRecord, read_attempts, read_json
-from composer_ft.attempts.summary import describe
 from composer_ft.storage.backend import Backend
 from composer_ft.storage.manifest import Damaged, Manifest, checksum_of
 from composer_ft.storage.store import Store
@@ -68,7 +67,7 @@ def keep_scores(
     entry = _Entry(
         checkpoint=manifest.number,
         folder=manifest.folder,
-        step=describe(manifest).step,
+        step=manifest.record.step,
         stage=manifest.record.name,
         dataset=dataset,
         recipe=recipe,
@@ -131,7 +130,7 @@ def _was_pruned(entry: _Entry, newest: Manifest, trained: Sequence[AttemptRecord
     """Whether a checkpoint that is gone led up to ``newest``, and was not given up or another run's."""
     ledger = newest.ledger
     first = ledger.get("first_checkpoint", 0) if ledger.get("resumed_from") is None else 0
-    if not first <= entry.checkpoint < newest.number or entry.step > describe(newest).step:
+    if not first <= entry.checkpoint < newest.number or entry.step > newest.record.step:
         return False
     if entry.attempt is not None and all(attempt.name != entry.attempt for attempt in trained):
         return False

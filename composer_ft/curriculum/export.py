@@ -13,7 +13,7 @@ import torch
 
 from composer_ft.checkpoint.averaging import Mean
 from composer_ft.checkpoint.weights import Weights, read_weights
-from composer_ft.curriculum import editions, edits
+from composer_ft.curriculum import branch, editions, edits
 from composer_ft.curriculum.config.schema import Curriculum, Export
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.dry_run import require_huggingface
@@ -131,9 +131,10 @@ def _model_for(source: Source, curriculum: Curriculum, saved: Weights | Mean) ->
     ledger = edits.saved_ledger(curriculum)
     last = ledger.records[-1]
     trained_with = last.accepted_setup or last.setup
-    if changes := compare(trained_with, edits.describe_model(curriculum)):
+    # A branch may give the model other arguments than its trunk did.
+    if ledger.own_records and (changes := compare(trained_with, edits.describe_model(curriculum))):
         raise source.error(("model",), f"is not what the run was trained with.\n{side_by_side(changes)}")
-    model: Any = build_model(source, curriculum, editions.edition_of(ledger))[0]
+    model: Any = build_model(source, branch.with_its_seed(curriculum, ledger), editions.edition_of(ledger))[0]
     require_huggingface(source, model, ("model",))
     own = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if differing := [name for name in {**own, **shapes} if own.get(name) != shapes.get(name)]:

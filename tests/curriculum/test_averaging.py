@@ -181,6 +181,24 @@ def test_a_classifiers_adapter_holds_the_layers_that_the_pretrained_model_lacks(
     assert torch.equal(all_logits(net, watcher), all_logits(watcher.state.model.model, watcher))
 
 
+@pytest.mark.parametrize("weights_only", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_branch_that_has_only_the_copy_of_its_trunks_checkpoint(tmp_path, llama, weights_only):
+    def crash():
+        raise parts.Crash
+
+    model = {"lora": LORA, "from_scratch": True}  # So the frozen weights depend on the seed.
+    train(trunk := curriculum(tmp_path, llama, stage("talks", "1ba"), model=model, seed=3))
+    keys = {"start_from": {"run": str(tmp_path / "run"), "weights_only": weights_only}}
+    keys |= {"seed": 3} if weights_only else {}
+    (place := tmp_path / "branch").mkdir()
+    file = curriculum(place, llama, stage("talks", "2ba", name="more"), model=model | {"max_seq_len": 80}, **keys)
+    with pytest.raises(parts.Crash):
+        train(file, parts.At(2, crash))
+    assert len(parts.payloads(place / "run")) == 1
+    ours, theirs = (exported(one, one.parent / "out") / "model.safetensors" for one in (file, trunk))
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
 def test_mistakes_are_named_and_write_nothing(tmp_path, folder, llama):
     train(file := curriculum(tmp_path, llama, stage("prose", "3ba"), save_interval="1ba"))
     parts.payloads(folder)[0].write_bytes(b"torn")

@@ -350,6 +350,20 @@ def test_an_average_that_the_run_has_dropped_since_still_counts(tmp_path):
         assert by_step(scored(file, "--checkpoint", 1)) == logged_by_step(watcher.scores)
 
 
+@pytest.mark.parametrize(
+    ("first", "weights_only"),
+    [({"name": "new"}, False), ({"name": "new"}, True), pytest.param({"name": "s1"}, False, marks=pytest.mark.slow)],
+)
+def test_a_branch_with_the_copy_of_its_trunks_checkpoint(tmp_path, first, weights_only):
+    stages = stage("a", "2ba", algorithms=[f"{__name__}.Sharpens"]), stage("b", "4ba", algorithms=EMA)
+    of_the_trunk = trained(write(tmp_path, *stages, seed=3, **EVALUATED))
+    point = {"run": str(tmp_path / "run"), "step": 4, "weights_only": weights_only}
+    (tmp_path / "branch").mkdir()
+    file = write(tmp_path / "branch", stages[1] | first, start_from=point, eval_first=weights_only, **EVALUATED)
+    expected = trained(file)
+    assert by_step(scored(file, "--checkpoint", "all")) == expected | ({} if weights_only else {4: of_the_trunk[4]})
+
+
 def test_a_run_in_a_bucket(file, bucket):
     def run_and_score():
         expected = trained(file, f"save_folder={bucket.url}")

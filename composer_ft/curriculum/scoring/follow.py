@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from composer_ft.attempts import scores
 from composer_ft.attempts.scores import Score
-from composer_ft.attempts.summary import describe
-from composer_ft.curriculum import editions, edits
+from composer_ft.curriculum import branch, editions, edits
 from composer_ft.curriculum.config.schema import Curriculum
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.config.values import parse_span
 from composer_ft.errors import CheckpointError, CurriculumError, SetupChangedError
+from composer_ft.ledger.branching import as_the_script_begins
 from composer_ft.ledger.config_diff import Change, compare, side_by_side
 from composer_ft.ledger.records import Ledger
 from composer_ft.storage.manifest import Damaged, Manifest
@@ -40,6 +40,7 @@ class Evaluation:
         self._backend = backend_for(self._curriculum.run_folder)
         self._store = Store(self._backend)
         self._scorer: Scorer | None = None
+        self._built_for: tuple[str, int] | None = None
         self._cannot_keep = False
         self.damaged: set[int] = set()
         """The checkpoints that could not be scored for that reason."""
@@ -130,6 +131,9 @@ class Evaluation:
     def _newest_ledger(self) -> Ledger:
         return edits.saved_ledger(self._curriculum)
 
+    def _as_begun(self, ledger: Ledger) -> Ledger:
+        return as_the_script_begins(ledger, lambda record: branch.resumes(self._curriculum, record))
+
     def _take_up_edits(self) -> bool:
         """Follow a run that is restarted with more stages or sets. Say whether the file has changed."""
         try:
@@ -141,7 +145,6 @@ class Evaluation:
             return False
         self._source = source
         self._curriculum = curriculum
-        self.close()
         return True
 
     def _has_finished(self) -> bool:
@@ -151,7 +154,7 @@ class Evaluation:
         if len(records) < len(stages) or not (last := records[-1]).finished:
             return False
         wanted = parse_span(stages[-1].duration)
-        described = (last.accepted_setup or last.setup).get("duration", {}).get("duration in the file")
+        described = edits.duration_of(last)
         trained = wanted if described is None else parse_span(described)
         count = trained.value if trained.unit == wanted.unit else last.elapsed.count(wanted.unit)
         return last.stopped_early or count >= wanted.value
@@ -174,12 +177,14 @@ class Evaluation:
 
     def _scores_of(self, manifest: Manifest) -> Score:
         ledger = self._store.ledger(manifest)
+        if (begun := self._as_begun(ledger)).own_records:  # A branch may resume the stage that its copy is in.
+            ledger = begun
         self._check_file(manifest, ledger)
         scorer = self._scorer_for(ledger)
         settings = scorer.settings_for(ledger)
         recipes = scorer.recipes
         found = {name: scores.kept_scores(self._backend, manifest, name, recipes[name], settings) for name in recipes}
-        step = describe(manifest).step
+        step = manifest.record.step
         if missing := [name for name, values in found.items() if values is None]:
             log_info(f"Scoring checkpoint {manifest.number} of step {step:,} on {first_few(missing)}.")
             title = f"checkpoint {manifest.number} of {self._backend.location}"
@@ -203,10 +208,15 @@ class Evaluation:
         return snapshot
 
     def _scorer_for(self, ledger: Ledger) -> "Scorer":
-        if self._scorer is None:
+        """It is built again if the file has changed, or another run has begun in the folder."""
+        curriculum = branch.with_its_seed(self._curriculum, ledger)
+        edition = editions.edition_of(self._as_begun(ledger))
+        if self._scorer is None or self._built_for != (repr(curriculum), edition):
             from composer_ft.curriculum.scoring.scorer import Scorer
 
-            self._scorer = Scorer(self._source, self._curriculum, editions.edition_of(ledger))
+            self.close()
+            self._scorer = Scorer(self._source, curriculum, edition)
+            self._built_for = repr(curriculum), edition
             with self._keeping(), contextlib.suppress(FileNotFoundError):  # Another evaluation is writing the same.
                 scores.choose_recipes(self._backend, self._scorer.recipes)
         return self._scorer
@@ -217,7 +227,7 @@ class Evaluation:
         if lacking := [str(record.name) for record in ledger.own_records[len(self._curriculum.stages) :]]:
             raise SetupChangedError(f"{path} lacks stages that the run has begun: {first_few(lacking)}. Put them back.")
         if changes := self._changes(ledger):
-            since = self._changes(self._newest_ledger())
+            since = self._changes(self._as_begun(self._newest_ledger()))
             refused = [change for change in since if change.key not in self._curriculum.allow_changes]
             difference = f"{path} is not what checkpoint {manifest.number} was trained with.\n{side_by_side(changes)}"
             if refused:
@@ -226,7 +236,7 @@ class Evaluation:
 
     def _changes(self, ledger: Ledger) -> list[Change]:
         model = edits.describe_model(self._curriculum)
-        changes = compare(ledger.records[-1].setup, model) if ledger.records else []
+        changes = compare(ledger.records[-1].setup, model) if ledger.own_records else []
         for record, config in zip(ledger.own_records, edits.describe_stages(self._curriculum), strict=False):
             changes += compare(record.accepted_setup or record.setup, {"algorithms": config["algorithms"]})
         return changes

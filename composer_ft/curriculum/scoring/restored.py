@@ -35,7 +35,7 @@ def stage_of(curriculum: Curriculum, ledger: Ledger) -> Stage:
     """The stage that a checkpoint is in, with the loss that it was trained on. For a trunk's, a stand-in."""
     own = ledger.own_records
     stage = curriculum.stages[len(own) - 1] if own else curriculum.stages[0].model_copy(update={"algorithms": []})
-    loss = ledger.records[-1].setup.get("algorithms", {}).get("loss")
+    loss = None if _has_only_weights(ledger) else ledger.records[-1].setup.get("algorithms", {}).get("loss")
     return stage.model_copy(update={"loss": loss and Loss.model_validate_json(loss)})
 
 
@@ -66,24 +66,32 @@ def restored(
     try:
         state = trainer.state
         objects = TrainerObjects(state)
+        if ledger.inherited or (ledger.branch is not None and ledger.branch.weights_only):
+            objects.see_trunk(state, ledger.inherited)
+            objects.end_fit(lambda encoder: None)
         # A checkpoint names each object by the first fit that had it, so all stages so far are gone through.
-        for position in range(len(ledger.records)):
-            index = position - ledger.inherited
-            components = curriculum.stages[index].algorithms if index >= 0 else []
-            own = _algorithms(source, ("stages", index), components, model)
+        for index in range(len(ledger.own_records)):
+            own = _algorithms(source, ("stages", index), curriculum.stages[index].algorithms, model)
             state.algorithms = [*of_the_run, *own]
             for event in (Event.INIT, Event.BEFORE_LOAD, Event.AFTER_LOAD):
                 for algorithm in own:
                     if algorithm.match(event, state):
                         algorithm.apply(event, state, trainer.logger)
-            objects.see_hooks(state.algorithms, objects.see_fit(state, position))
+            objects.see_hooks(state.algorithms, objects.see_fit(state, ledger.inherited + index))
             objects.end_fit(lambda encoder: None)
-        state.algorithms = [*state.algorithms, *_beside_the_files(state, stage, snapshot)]
-        _restore(trainer, objects, snapshot, title)
+        _restore_model(trainer, objects, snapshot, title, _has_only_weights(ledger))
+        if not _has_only_weights(ledger):
+            state.algorithms = [*state.algorithms, *_beside_the_files(state, stage, snapshot)]
+            _restore_algorithms(state, objects, snapshot)
         with _on_the_clocks(state, ledger):
             yield trainer
     finally:
         trainer.close()
+
+
+def _has_only_weights(ledger: Ledger) -> bool:
+    """Whether it is the copy that a branch with ``weights_only`` begins from, of which nothing else counts."""
+    return ledger.branch is not None and ledger.branch.weights_only and not ledger.own_records
 
 
 def _algorithms(source: Source, at: Keys, components: Sequence[Component], model: ComposerModel) -> list[Algorithm]:
@@ -102,9 +110,13 @@ def _beside_the_files(state: State, stage: Stage, snapshot: Snapshot) -> list[Al
     return [*(EMA() for _ in range(saved - named)), *losses]
 
 
-def _restore(trainer: Trainer, objects: TrainerObjects, snapshot: Snapshot, title: str) -> None:
+def _restore_model(
+    trainer: Trainer, objects: TrainerObjects, snapshot: Snapshot, title: str, only_weights: bool
+) -> None:
     state = trainer.state
-    problems = model_weights.restore_structure(state, snapshot, objects, only_if_it_differs=False)
+    problems = []
+    if not only_weights or model_state.mismatches(model_weights.state_dict(state), snapshot.weights):
+        problems = model_weights.restore_structure(state, snapshot, objects, False, undoes_changes=not only_weights)
     try:
         model_state.check_model(model_weights.state_dict(state), snapshot.weights, title, strict=True)
     except SetupChangedError as error:  # A curriculum has no such key.
@@ -113,6 +125,9 @@ def _restore(trainer: Trainer, objects: TrainerObjects, snapshot: Snapshot, titl
         warn(f"The scores of {title} may differ from the run's, as this cannot be restored: {first_few(problems)}.")
     model_weights.restore(state, trainer.logger, snapshot, objects)
     payload.restore_frozen(state, snapshot, ())  # torch picks some kernels by it.
+
+
+def _restore_algorithms(state: State, objects: TrainerObjects, snapshot: Snapshot) -> None:
     pairs = averages.prepare(state, hooks.pair(state.algorithms, snapshot.saved("algorithms")))
     notes = {id(hook): of_hook for hook, of_hook in hooks.pair(state.algorithms, snapshot.part("hook_notes") or [])}
     objects.hooks.restore(pairs, hook_state.restore, notes, payload.copier(state, snapshot), {})
