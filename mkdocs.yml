@@ -27,6 +27,7 @@ nav:
       - guides/batches.md
       - guides/branches.md
       - guides/inspect.md
+      - guides/scoring.md
       - guides/testing.md
   - Reference:
       - reference/python.md
