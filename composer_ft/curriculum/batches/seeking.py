@@ -67,11 +67,9 @@ def _batch_of(loader: Any, place: Place, progress: tuple[tally.Tally, int] | Non
     implicit = ImplicitState(Graph(), torch.device("cpu"))
     if progress is not None:
         counts, drawn = progress
-        origin = drawn - drawn % len(loader.dataset)
         cursor: SeekCursor = MixtureCursor(loader, implicit, dict(counts))
-        cursor.load_state_dict({"earlier": None, "origin": origin, "drawn": origin}, verify=False)
-        position = (drawn - origin) // shape.batch_size
-        epoch = 0  # A mixture has one endless order.
+        cursor.load_state_dict({"earlier": None, "origin": drawn, "drawn": drawn}, verify=False)
+        epoch = position = 0  # A mixture has one endless order, in which an epoch can begin anywhere.
     else:
         cursor = SeekCursor(loader, implicit)
         moment = moment_of(place)
@@ -137,20 +135,26 @@ def _is_continued(layout: Layout, records: list[FitRecord], number: int) -> bool
 def _stretches(record: FitRecord, end: int, drawn: int) -> Iterator[tuple[Segment, int]]:
     """Give each mixture that a stage has had up to batch ``end``, with the samples that it has drawn.
 
-    The first has ``drawn`` already. Other data begins anew, and another batch size goes back to its last whole batch.
+    The first has ``drawn`` already. Other data begins anew. Another batch size goes back to the end of its last whole
+    batch in the epoch, if it has one.
     """
     segments = [segment for segment in segments_of(record) if segment.start <= end]
     if not any(map(_is_a_mixture, segments)):
         yield segments[-1], 0
         return
+    in_epoch = record.start.batch_in_epoch * batch_size_in(segments[0].setup)
     for segment, following in pairwise(segments):
         if not differences(segment.setup, following.setup):
             raise _cannot_follow(record, "was changed and changed back")
-        drawn += (following.start - segment.start) * batch_size_in(segment.setup)
+        samples = (following.start - segment.start) * batch_size_in(segment.setup)
+        drawn += samples
+        in_epoch = (in_epoch + samples) % (segment.setup["data"].get("dataset length") or 1)
         if "data" in following.changed:
             yield segment, drawn
-            drawn = 0
-        drawn -= drawn % batch_size_in(following.setup)
+            drawn = in_epoch = 0
+        rest = in_epoch % batch_size_in(following.setup)
+        in_epoch -= rest
+        drawn -= rest if in_epoch else 0
     yield segments[-1], drawn + (end - segments[-1].start) * batch_size_in(segments[-1].setup)
 
 

@@ -97,6 +97,7 @@ def test_a_finished_run_can_be_made_longer(tmp_path):
         ("a", "global_train_batch_size=3"),
         ("a", "datasets.a.first=50"),
         ({"a": 1, "b": 2}, "global_train_batch_size=5"),
+        ({"a": 1, "b": 2}, "global_train_batch_size=40"),  # Not one such batch has been read.
         ({"a": 1, "b": 2}, "stages.0.data.a=5"),
     ],
 )
