@@ -7,6 +7,7 @@ import pytest
 from composer_ft.attempts.scores import choose_recipes, keep_scores, kept_scores, read_scores
 from composer_ft.storage.registry import backend_for
 from composer_ft.storage.store import Store
+from tests import parts
 from tests.curriculum.files import command, logged, stage, train, write
 
 
@@ -58,6 +59,17 @@ def test_a_checkpoint_that_a_restart_has_given_up_loses_its_scores(file, backend
     with pytest.warns(match="Falling back"):
         train(file)
     assert steps(backend) == [(2, True)]
+
+
+def test_the_steps_that_a_guard_has_rewound_lose_their_scores(tmp_path):
+    backend = backend_for(tmp_path / "run")
+    guard = {"spike_guard": {"patience": 2, "rewind_interval": 5}}
+    file = write(tmp_path, stage("a", "12ba"), algorithms=guard, save_interval="1ba", save_in_background=False)
+    train(
+        file, parts.Spoils({8, 9}), first := parts.At(8, lambda: first.result or keep_steps(backend) or steps(backend))
+    )
+    assert first.result == [(step, True) for step in range(1, 8)]
+    assert steps(backend) == [(step, True) for step in range(1, 6)]
 
 
 def test_only_the_chosen_recipe_counts(backend):

@@ -120,7 +120,7 @@ ADAPTERS = {name: model for name, model in MODELS.items() if "lora" in model} | 
     "PiSSA": {"lora": LORA | {"init_lora_weights": "pissa"}},
     "from scratch": {"lora": LORA, "from_scratch": True},
 }
-QUICK = ("LoRA, added tokens", "LoRA on the head, added tokens", "DoRA", "rsLoRA with ranks of their own")
+QUICK = ("LoRA, added tokens", "DoRA", "rsLoRA with ranks of their own")
 
 
 @pytest.mark.older_transformers

@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import signal
+import weakref
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from torch import nn
 from composer_ft import ResumeWarning
 from composer_ft.attempts.scores import read_scores
 from composer_ft.cli import main
-from composer_ft.curriculum.scoring import follow
+from composer_ft.curriculum.scoring import follow, scorer
 from composer_ft.storage.local import LocalBackend
 from composer_ft.storage.registry import backend_for
 from composer_ft.testing.harness.job import Job
@@ -40,6 +41,14 @@ class Hooked(ComposerClassifier):
 
     def eval_forward(self, batch, outputs=None):
         return HOOK.get("forward", lambda logits: logits)(super().eval_forward(batch, outputs))
+
+
+def counted():
+    """Notes how many of the models before it are still in memory."""
+    model = parts.model()
+    HOOK.setdefault("alive", []).append(sum(weight() is not None for weight in HOOK.setdefault("weights", [])))
+    HOOK["weights"].append(weakref.ref(model.module[0].weight))
+    return model
 
 
 class Sharpens(Algorithm):
@@ -132,7 +141,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "SWA")) for name in RUNS])
 def test_the_scores_are_those_that_the_run_has_logged(tmp_path, name):
     stages, keys = RUNS[name]
     file = write(tmp_path, *stages, **EVALUATED | keys)
@@ -179,7 +188,6 @@ def test_a_run_of_two_ranks_scores_the_same_samples(tmp_path, keys):
 
 
 @pytest.mark.filterwarnings("ignore::composer_ft.ResumeWarning")
-@pytest.mark.older_transformers
 def test_a_run_of_edition_1_is_scored_on_its_own_tokens(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FORMATS / "edition-1", tmp_path / "copy"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -221,6 +229,7 @@ def test_only_what_is_new_or_has_changed_is_scored_and_no_training_data_is_built
     assert "has no checkpoint 9. It has: 3." in command("eval", file, "--checkpoint", 9).output
 
 
+@pytest.mark.slow
 def test_a_row_of_the_same_size_in_a_stream_is_noticed(tmp_path, llama):
     sets = {
         "rows": {"name": "hf", "data_files": jsonl(tmp_path / "rows.jsonl", [{"text": "ab" * 500}]), "streaming": True}
@@ -243,12 +252,21 @@ def test_an_edit_to_the_models_code_is_noticed_but_not_a_comment(tmp_path, monke
     assert counts == [2, 0, 2]
 
 
+@pytest.mark.slow
 def test_a_set_with_a_generator_of_its_own_is_the_same_for_each_checkpoint(file):
     first = trained(file, "eval_datasets=[own]")[2]
     everything = scored(file, "eval_datasets=[own]", "--checkpoint", "all")
     shutil.rmtree(file.parent / "run" / "scores")
     assert everything[0]["scores"] == first
     assert everything[-1:] == scored(file, "eval_datasets=[own]")
+
+
+def test_each_model_is_freed_before_the_next_is_built(tmp_path, monkeypatch):
+    monkeypatch.setattr(scorer, "_PARAMETERS_WORTH_A_COLLECTION", 0)
+    train(file := write(tmp_path, stage("a", "4ba"), model=f"{__name__}.counted", algorithms=EMA, **EVALUATED))
+    HOOK.update(weights=[], alive=[])
+    scored(file, "--checkpoint", "all")
+    assert HOOK["alive"] == [0, 0]
 
 
 def in_a_process(file, *arguments):
@@ -322,22 +340,20 @@ def test_json_stays_json_with_nan_a_talkative_model_and_a_folder_that_cannot_be_
         assert scored(file)[0]["scores"]["held_out/CrossEntropy"] is None
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
+def test_mistakes_are_named(file):
+    train(file)
+    mistakes = [
         (["model=tests.parts.model"], "is not what checkpoint 3 was trained with"),
         (["algorithms=[ema]"], "algorithms in the file"),
         (["eval_datasets=[]"], "it has no evaluation sets"),
         (["save_folder=nowhere"], "--watch waits for the first"),
         (["--checkpoint", "best"], "or all; not 'best'"),
         (["--checkpoint", 1, "--watch"], "leave --checkpoint out"),
-    ],
-)
-def test_mistakes_are_named(file, arguments, message):
-    train(file)
-    result = command("eval", file, *arguments)
-    assert result.exit_code != 0
-    assert message in result.output
+    ]
+    for arguments, message in mistakes:
+        result = command("eval", file, *arguments)
+        assert result.exit_code != 0
+        assert message in result.output
 
 
 def test_an_average_that_the_run_has_dropped_since_still_counts(tmp_path):
@@ -364,6 +380,7 @@ def test_a_branch_with_the_copy_of_its_trunks_checkpoint(tmp_path, first, weight
     assert by_step(scored(file, "--checkpoint", "all")) == expected | ({} if weights_only else {4: of_the_trunk[4]})
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket(file, bucket):
     def run_and_score():
         expected = trained(file, f"save_folder={bucket.url}")

@@ -24,6 +24,7 @@ from composer_ft.curriculum.optimizers import build_optimizer
 from composer_ft.curriculum.plan import precision_of
 from composer_ft.errors import SetupChangedError
 from composer_ft.ledger.records import Ledger
+from composer_ft.torch_utils.internals.caches import forget_models
 from composer_ft.trainer import Trainer
 from composer_ft.utils import patching
 from composer_ft.utils.logging import first_few, warn
@@ -87,6 +88,18 @@ def restored(
             yield trainer
     finally:
         trainer.close()
+        _empty(trainer.state)
+        forget_models()
+
+
+def _empty(state: State) -> None:
+    """Composer holds each trainer's state until the process ends, so the models would pile up."""
+    state.model = torch.nn.Module()
+    state.optimizers = []
+    state.algorithms = []
+    state.callbacks = []
+    state.batch = None
+    state.outputs = []
 
 
 def _has_only_weights(ledger: Ledger) -> bool:
