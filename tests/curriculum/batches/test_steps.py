@@ -95,7 +95,7 @@ def test_a_finished_run_can_be_made_longer(tmp_path):
     ("data", "change"),
     [
         ("a", "global_train_batch_size=3"),
-        ("a", "datasets.a.first=50"),
+        pytest.param("a", "datasets.a.first=50", marks=pytest.mark.slow),
         ({"a": 1, "b": 2}, "global_train_batch_size=5"),
         ({"a": 1, "b": 2}, "global_train_batch_size=40"),  # Not one such batch has been read.
         ({"a": 1, "b": 2}, "stages.0.data.a=5"),
@@ -183,6 +183,7 @@ def test_an_algorithm_that_alters_batches_is_named(tmp_path):
     assert ask(file, 2)["notes"] == ["This is the batch before mix_up, which may alter what the model gets."]
 
 
+@pytest.mark.slow
 def test_runs_of_earlier_releases_are_followed(tmp_path, monkeypatch):
     formats = Path(__file__).parents[2] / "formats"
     monkeypatch.chdir(shutil.copytree(formats / "edition-1", tmp_path / "copy"))

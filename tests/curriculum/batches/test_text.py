@@ -58,7 +58,9 @@ def test_tokens_masks_and_rows_are_those_that_the_model_gets(tmp_path, llama, mo
         stage("pairs", "700tok", loss="dpo", global_train_batch_size=2),
     ]
     file = curriculum(tmp_path, llama, *stages, sets=sets, model={"max_seq_len": 128}, device_train_microbatch_size=3)
+    past_the_end = refusal(file, 99)
     watcher = received(file)
+    assert f"the steps 0 to {max(watcher.inputs)}." in past_the_end
     found = {step: ask(file, step) for step in watcher.inputs}
     assert {step: inputs_of(one) for step, one in found.items()} == watcher.inputs
     samples = [sample for one in found.values() for sample in one["samples"]]
