@@ -102,9 +102,9 @@ class Session:
         with self._recording_errors(), self.watchdog.watching():
             yield
 
-    def refuse_if_checkpoints_are_gone(self) -> None:
-        """Call it if ``autoresume`` has found nothing to resume."""
-        found = self._earlier_attempts()
+    def refuse_if_checkpoints_are_gone(self, is_a_branch: bool) -> None:
+        """Call it if ``autoresume`` has found nothing to resume. A branch can copy its trunk's checkpoint again."""
+        found = [attempt for attempt in self._earlier_attempts() if attempt.saves or not is_a_branch]
         if found and not self.manager.has_moved_on("Reading the folder"):
             earlier.refuse_if_checkpoints_are_gone(found, self.manager.name)
 

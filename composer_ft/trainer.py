@@ -161,7 +161,7 @@ class Trainer(HookedTrainer):
             load_path = LoadPath(kwargs, manager, self._tracker, trust_checkpoints)
             is_restart = manager is not None and autoresume and manager.open(True, load_path.is_given)
             if isinstance(session, Session) and autoresume and not is_restart:
-                session.refuse_if_checkpoints_are_gone()
+                session.refuse_if_checkpoints_are_gone(is_a_branch=start is not None)
             if isinstance(session, Session) and start is not None:
                 _begin_branch(session, start, is_restart, self._tracker.given_total)
             is_used = manager is not None and not autoresume and manager.holds_checkpoints()
@@ -437,13 +437,12 @@ def _open_session(
 
 def _begin_branch(session: Session, start: branching.StartFrom, is_restart: bool, total: Span | None) -> None:
     manager = session.manager
-    if is_restart:
-        ledger = manager.ledger()
-        branching.check_unchanged(start, None if ledger is None else ledger.branch, manager.name)
-        return
-    session.require_lock()
-    manager.branch(start, total)
-    manager.open()
+    saved = None if (latest := manager.latest()) is None else manager.store.ledger(latest)
+    if is_restart and not (saved is not None and branching.is_replaced(start, saved)):
+        branching.check_unchanged(start, None if saved is None else saved.branch, manager.name)
+    else:
+        session.require_lock()
+        manager.branch(start, total)
 
 
 def _note_storage(manager: ImportingManager, loggers: Iterable[LoggerDestination]) -> None:

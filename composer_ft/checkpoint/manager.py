@@ -87,8 +87,12 @@ class CheckpointManager:
         return latest is not None and latest.number == TRUNKS_CHECKPOINT and latest.ledger.get("branch") is not None
 
     def branch(self, start: branching.StartFrom, total_duration: Span | None) -> None:
-        """Begin a branch in an empty folder, which ``open`` then finds like any run."""
-        self._patient.broadcast("Copying the trunk", lambda: branching.copy(start, self.store, total_duration))
+        """Begin a branch in a folder that has at most another copy of a trunk, and open it like any run."""
+        if (replaced := self.latest()) is not None:
+            self.store.forget(replaced)
+        copy = functools.partial(branching.copy, start, self.backend, total_duration, replaced)
+        self._patient.broadcast("Copying the trunk", copy)
+        self.open()
 
     def open(self, replays: bool = False, loads_another_first: bool = False) -> bool:
         """Find the newest good checkpoint, and say whether there is one.

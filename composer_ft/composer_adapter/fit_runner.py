@@ -303,8 +303,9 @@ class FitRunner:
 
     def _begin_restore(self, trainer: composer.Trainer, plan: ResumePlan, snapshot: Snapshot, source: str) -> Restore:
         is_the_trunks = self._manager is not None and self._manager.stands_on_the_trunk
-        options = (source, self._strict, is_the_trunks)
-        restore = Restore(self._state, trainer.logger, snapshot, plan, self._objects, *options)
+        restore = Restore(
+            self._state, trainer.logger, snapshot, plan, self._objects, source, self._strict, is_the_trunks
+        )
         self._coordinator.all_gather(_RESTORING, lambda: restore.begin(self._tracker))
         return restore
 

@@ -20,9 +20,10 @@ from composer_ft.composer_adapter.resumed_schedule import ResumedSchedule
 from composer_ft.data.cursors.finished import FinishedData
 from composer_ft.data.identity import global_batch_size, is_same_for_any_ranks
 from composer_ft.data.position import is_same_pass
-from composer_ft.errors import Preempted, ResumeError, StaleWeightsError
+from composer_ft.errors import Preempted, ResumeError, SetupChangedError, StaleWeightsError
 from composer_ft.ledger.config_diff import Config, compare
 from composer_ft.ledger.records import FitRecord, Ledger
+from composer_ft.ledger.repeats import repeats
 from composer_ft.ledger.resume_plan import (
     Action,
     FitRequest,
@@ -36,6 +37,9 @@ from composer_ft.ledger.resume_plan import (
 from composer_ft.ledger.time import Span, Stamp
 from composer_ft.utils.logging import first_few, log_info, warn
 
+_OF_THE_TRUNK = (
+    "With its max_duration, this is the trunk's fit. To begin a new one here, give fit() a duration instead."
+)
 _MOVE_THE_DATA = {"batch_size", "data", "workers"}
 
 
@@ -106,6 +110,8 @@ class LedgerTracker:
         self._last_loader: Iterable[Any] | None = None
         self._loader_label: str | None = None
         self._is_setting_first_lr = False
+        self._spent_schedulers: list[Any] = []
+        """Those of a branch's constructor, if the trunk has left them at a learning rate of 0."""
         self._readings: dict[str, tuple[tuple[Any, ...], Reading]] = {}
         self._real_limits: tuple[Time, Time] | None = None
         """The ``max_duration`` and the ``dataloader_len`` that ``reenter_last_epoch`` has replaced."""
@@ -200,8 +206,13 @@ class LedgerTracker:
         call = self._describe_call(state, name, more_setup or {})
         self.call = replace(call, setup=self.call.setup, groups=self.call.groups) if is_same_call else call
         self.phase = Phase.REFUSED  # Unless all of this passes.
-        plan = plan_fit(self.ledger, self.position, self.call, self.rules)
-        for message in plan.warnings:
+        try:
+            plan = plan_fit(self.ledger, self.position, self.call, self.rules)
+        except SetupChangedError as error:
+            if self.ledger.is_the_trunks(self.record):
+                error.add_note(_OF_THE_TRUNK)
+            raise
+        for message in (*plan.warnings, *(repeats(self.ledger, plan.record) if plan.action is Action.START else ())):
             warn(message)
         self._schedule.note_plan(state, plan, self.call, self.position)
         self.phase = Phase.CALLED
@@ -223,6 +234,7 @@ class LedgerTracker:
         self.finish(state, record, has_weights)
         self.phase = Phase.BETWEEN_FITS
         self._last_loader = data
+        self._spent_schedulers = [] if any(_learning_rates(state)) else list(state.schedulers)
         self._schedule = ResumedSchedule()  # What a branch changes is no allowed change, and needs no warning.
 
     def note_trunks_weights(self, are_loaded: bool) -> None:
@@ -253,6 +265,7 @@ class LedgerTracker:
         curve = functools.partial(self._factors, state)
         if plan.action is Action.START:
             self._set_first_learning_rate(state)
+            self._warn_of_a_spent_schedule(state)
         else:
             self._schedule.restore(state, plan, self.call, curve)
         self.progress = Progress.of(state)
@@ -474,6 +487,15 @@ class LedgerTracker:
         finally:
             self._is_setting_first_lr = False
 
+    def _warn_of_a_spent_schedule(self, state: State) -> None:
+        spent = self._spent_schedulers
+        self._spent_schedulers = []
+        if spent and state.schedulers == spent and not any(_learning_rates(state)):
+            warn(
+                f"The trunk has run its schedule down to a learning rate of 0, and {self.record.title(self.position)} "
+                "continues that. Pass schedulers= to fit(), such as over_fit(...), for a new curve."
+            )
+
     def _factors(self, state: State, record: FitRecord, moment: Stamp) -> list[float]:
         """What the schedulers would give at ``moment``, if the open fit had that ``record``."""
         real = self.record
@@ -495,6 +517,10 @@ def tracker_among(callbacks: Iterable[Callback]) -> LedgerTracker | None:
     """The tracker of the ``FitTracker`` among ``callbacks``, if there is one."""
     holders = (callback for callback in callbacks if isinstance(callback, TrackingCallback))
     return next((holder._tracker for holder in holders), None)  # noqa: SLF001
+
+
+def _learning_rates(state: State) -> Iterator[float | None]:
+    return map(learning_rates.learning_rate_of, state.optimizers[0].param_groups)
 
 
 def _changed_keys(record: FitRecord, setup: Config) -> set[str]:

@@ -85,7 +85,9 @@ class Trunk:
 
     def _restore(self, trainer: composer.Trainer, snapshot: Snapshot, plan: ResumePlan, strict: bool) -> None:
         fit = self._fit
-        restore = Restore(trainer.state, trainer.logger, snapshot, plan, fit.objects, self._source, strict, True)
+        restore = Restore(
+            trainer.state, trainer.logger, snapshot, plan, fit.objects, self._source, strict, is_the_trunks=True
+        )
         self._coordinator.all_gather(_RESTORING, lambda: restore.begin(self._tracker))
         self._coordinator.all_gather(_RESTORING, lambda: restore.finish(fit.data))
         fit.note_unsaved_structure(restore.unsaved_structure)

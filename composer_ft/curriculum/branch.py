@@ -1,6 +1,7 @@
 """Fit a curriculum with ``start_from`` to its trunk. It needs no torch."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 
 from composer_ft.curriculum import edits
 from composer_ft.curriculum.config.schema import Curriculum
@@ -26,10 +27,10 @@ def starting_ledger(source: Source, curriculum: Curriculum) -> Ledger:
         start = branching.StartFrom.parse(curriculum.start_from.model_dump())
         try:
             branching.check_apart(start, curriculum.run_folder)
-            if ledger.records:
-                branching.check_unchanged(start, ledger.branch, curriculum.save_folder)
-            else:
+            if not ledger.records or branching.is_replaced(start, ledger):
                 ledger = branching.find(start).ledger
+            else:
+                branching.check_unchanged(start, ledger.branch, curriculum.save_folder)
         except TransientError:
             raise
         except (ValueError, CheckpointError) as error:
@@ -66,23 +67,46 @@ def other_datasets(curriculum: Curriculum, ledger: Ledger) -> list[str]:
     return [name for name, text in edits.describe_datasets(curriculum).items() if trunks.get(name, text) != text]
 
 
-def doubts(curriculum: Curriculum, ledger: Ledger) -> Iterator[str]:
-    """Say where a branch that has yet to train may repeat the trunk's data or stages by accident."""
-    if not ledger.inherited or ledger.own_records:
+def surprises(curriculum: Curriculum, ledger: Ledger, lengths: Mapping[str, int | None]) -> Iterator[str]:
+    """Warn a branch that has yet to train of what it does not take over. ``lengths`` are those of its datasets."""
+    if ledger.branch is None or ledger.own_records:
         return
+    saved = json.loads(ledger.branch.model.get("model", "{}"))
+    if saved.get("lora") and saved["lora"] != curriculum.model.arguments.get("lora"):
+        yield f"The trunk's adapters were trained under lora: {json.dumps(saved['lora'])}. Other settings rescale them."
+    if not ledger.inherited:
+        return
+    yield from _repeated_data(curriculum, ledger, lengths)
+    first = curriculum.stages[0]
+    switched = [record for record in ledger.records if edits.has_own_optimizer(record)]
+    if switched and first.optimizer is None and not edits.has_optimizer(switched[-1], curriculum.optimizer):
+        yield (
+            f"The trunk has trained with the optimizer of its stage {switched[-1].name}, but the branch has the "
+            "settings of its own file. To go on as the trunk would, give that optimizer at the top."
+        )
+    if any(not record.stopped_early and resumes(curriculum, record) for record in ledger.records):
+        yield f"The trunk has finished stage {first.name} by then, so the branch trains it a second time."
+    elif first.name in [record.name for record in ledger.records[: -1 if ledger.branch.is_within_a_fit else None]]:
+        yield f"The trunk has ended a stage {first.name} by then. The branch's is a new one, which trains after that."
+
+
+def _repeated_data(curriculum: Curriculum, ledger: Ledger, lengths: Mapping[str, int | None]) -> Iterator[str]:
     trunks = _datasets_of_the_trunk(ledger)
-    trained = {name for stage in curriculum.stages for name in stage.data}
-    for name, text in edits.describe_datasets(curriculum).items():
-        if name in trained and name not in trunks and text in trunks.values():
-            other = next(other for other in trunks if trunks[other] == text)
+    saved_lengths = {name: length for record in ledger.records for name, length in edits.saved_lengths(record).items()}
+    described = edits.describe_datasets(curriculum)
+    for name, length in lengths.items():
+        if name not in trunks and described[name] in trunks.values():
+            other = next(other for other in trunks if trunks[other] == described[name])
             yield f"Dataset {name} begins at its start. To continue where the trunk left it, name it {other}."
-    for name in trained.intersection(other_datasets(curriculum, ledger)):
-        yield f"Dataset {name} has other arguments than in the trunk. If it has the same samples, some may be repeated."
-    if curriculum.seed != ledger.seed and trained & trunks.keys():
+        elif trunks.get(name, described[name]) != described[name]:
+            yield f"Dataset {name} has other arguments than in the trunk, so its samples may be repeated."
+        elif name in trunks and length is not None and saved_lengths.get(name) not in (None, length):
+            yield (
+                f"Dataset {name} has {length:,} samples, and had {saved_lengths[name]:,} in the trunk, as under "
+                "another max_seq_len. So it begins in a new order, and may repeat what the trunk has seen."
+            )
+    if curriculum.seed != ledger.seed and lengths.keys() & trunks.keys():
         yield f"The trunk's seed is {ledger.seed}. Under {curriculum.seed} the data has a new order, and may repeat."
-    for record in ledger.records:
-        if not record.stopped_early and resumes(curriculum, record):
-            yield f"The trunk has finished stage {record.name} by then, so the branch trains it a second time."
 
 
 def check_model(source: Source, curriculum: Curriculum, ledger: Ledger, base_digest: str | None) -> None:

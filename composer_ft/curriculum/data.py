@@ -70,6 +70,11 @@ class Data:
     def is_stream(self, name: str) -> bool:
         return isinstance(self.dataset(name), IterableDataset)
 
+    def length_of(self, name: str, stage: Stage) -> int | None:
+        """The samples of a stage's dataset, or None for a stream."""
+        dataset = self.dataset(name, stage.max_seq_len)
+        return None if isinstance(dataset, IterableDataset) else len(dataset)
+
     def shape_of(self, index: int, stage: Stage, needs_tokens: bool) -> Shape:
         """Check the data of the ``stage`` at ``index``, and work out how it falls into batches."""
         at = ("stages", index)

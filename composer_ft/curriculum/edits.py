@@ -27,6 +27,9 @@ from composer_ft.utils.parsing import training_time
 _DATA = "data in the file"
 _DATASET = "dataset "
 _OWN_LENGTH = "the stage's max_seq_len"
+_OPTIMIZER = "optimizer in the file"
+_NEW = "new "
+_LR = "lr in the file"
 _OF_THE_TRUNK = "With its name and duration, this is the trunk's stage. To begin a new one here, give it another name."
 IN_ORDER = "Stages match the saved ones in order: one that has begun cannot be moved, or have another put before it."
 
@@ -69,6 +72,22 @@ def saved_datasets(record: FitRecord) -> dict[str, str]:
     return {name: text for name, text in described.items() if text is not None}
 
 
+def saved_lengths(record: FitRecord) -> dict[str, int | None]:
+    """The number of samples in each of those."""
+    data = record.setup.get("data", {})
+    return dict(data.get("sources") or dict.fromkeys(datasets_of(record), data.get("dataset length")))
+
+
+def has_own_optimizer(record: FitRecord) -> bool:
+    return str(record.setup.get("optimizer", {}).get(_OPTIMIZER)).startswith(_NEW)
+
+
+def has_optimizer(record: FitRecord, optimizer: Component) -> bool:
+    """Whether a stage has trained with this one, at its learning rate."""
+    saved = record.setup["optimizer"][_OPTIMIZER].removeprefix(_NEW), record.setup["lr"][_LR]
+    return saved == (_describe(optimizer, "optimizer", "lr"), _text(optimizer.arguments.get("lr")))
+
+
 def own_length_of(record: FitRecord) -> int | None:
     return record.setup.get("data", {}).get(_OWN_LENGTH)
 
@@ -99,7 +118,7 @@ def describe_stages(curriculum: Curriculum) -> Iterator[Config]:
         freeze = _text(stage.freeze, sort_keys=False)
         ramp = f" over {stage.duration} by {batch_size}" if stage.ramps else ""
         loss = stage.loss and _text(stage.loss.model_dump())
-        new = "new " if stage.optimizer else ""
+        new = _NEW if stage.optimizer else ""
         whose = "the stage's " if stage.scheduler else ""
         yield describe_model(curriculum) | {
             "name": {"name": stage.name},
@@ -113,8 +132,8 @@ def describe_stages(curriculum: Curriculum) -> Iterator[Config]:
                 "tokenizer": _text(curriculum.tokenizer),
                 **{_DATASET + name: datasets[name] for name in stage.data},
             },
-            "optimizer": {"optimizer in the file": new + _describe(optimizer, "optimizer", "lr")},
-            "lr": {"lr in the file": _text(optimizer.arguments.get("lr") if stage.lr is None else stage.lr)},
+            "optimizer": {_OPTIMIZER: new + _describe(optimizer, "optimizer", "lr")},
+            "lr": {_LR: _text(optimizer.arguments.get("lr") if stage.lr is None else stage.lr)},
             "scheduler": {"scheduler in the file": scheduler and whose + _describe(scheduler, "scheduler")},
             "algorithms": {"algorithms in the file": ", ".join(algorithms) or None, "freeze": freeze, "loss": loss},
             "early_stop": {"early_stop": describe_early_stop(curriculum, stage)},
@@ -143,7 +162,7 @@ def check(source: Source, curriculum: Curriculum, ledger: Ledger) -> None:
             blamed = [change for change in changes if change.key == "name"] or changes
             places = dict.fromkeys(source.place(_keys_of(curriculum, index, change)) for change in blamed)
             lines = [*(f"{place} has changed." for place in places), str(error)]
-            if ledger.branch is not None and not ledger.branch.weights_only and record.step == ledger.branch.step:
+            if ledger.is_the_trunks(record):
                 lines.append(_OF_THE_TRUNK)
             raise SetupChangedError("\n".join(lines)) from None
     if removed := [str(record.name) for record in ledger.own_records[len(curriculum.stages) :]]:

@@ -1,7 +1,5 @@
 """How each stage of a curriculum reads its data. This needs no model, so ``batch`` shares it with ``run``."""
 
-import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -60,23 +58,11 @@ class Layout:
         self.ledger = ledger
         self.edition = editions.edition_of(ledger)
         self._as_trained: list[Stage] = []
-        for index in range(len(curriculum.stages)):
-            self._as_trained.append(self._as_it_trains(index))
-
-    def _as_it_trains(self, index: int) -> Stage:
-        """Call it for each stage in turn."""
-        stages = self.curriculum.stages
-        stage = stages[index]
-        records = self.ledger.own_records
-        if index < len(records):
-            return sources.as_a_mixture(stage) if _is_a_mixture_of(stage, records[index]) else stage
-        of_the_trunk = map(sources.Use.of_record, self.ledger.records[: self.ledger.inherited])
-        earlier = [*of_the_trunk, *map(sources.Use.of_stage, stages[:index])]
-        in_a_row = list(itertools.takewhile(functools.partial(self._is_alike, stage), stages[index:]))
-        if not (editions.continues_sources(self.edition) and sources.finds_a_pass_open(in_a_row, earlier)):
-            return stage
-        goes_on_by_itself = self._continues_epoch(index, stage) or self.data.is_stream(*stage.data)
-        return stage if goes_on_by_itself else sources.as_a_mixture(stage)
+        for stage in curriculum.stages:
+            is_continued = not stage.is_mixture and self._continues_a_source(stage, self._as_trained)
+            self._as_trained.append(sources.as_a_mixture(stage) if is_continued else stage)
+        self._last_loader: tuple[int, Any] = (-1, None)
+        """The last that was built, after the index of its stage."""
 
     def plan_stage(self, index: int, needs_data: bool = False) -> PlannedStage:
         """Build a stage's data and loader. One that has finished gets them only if it ``needs_data``."""
@@ -94,27 +80,42 @@ class Layout:
         timed = [*self.curriculum.algorithms, *stage.algorithms, self.curriculum.scheduler, stage.scheduler]
         shape = self.data.shape_of(index, stage, needs_tokens="tok" in map(unit_of, timed))
         duration = Span(shape.epoch_batches or 0, "ba") if stage.ramps else parse_span(stage.duration)
-        return PlannedStage(stage, record, self.data.train_loader(stage, shape), shape, duration)
+        return PlannedStage(stage, record, self._loader(index, stage, shape), shape, duration)
 
     def continues_epoch(self, index: int) -> bool:
-        """Whether there is such a stage, and it continues the epoch that it finds."""
-        return index < len(self._as_trained) and self._continues_epoch(index, self._as_trained[index])
-
-    def _continues_epoch(self, index: int, stage: Stage) -> bool:
-        """Whether the ``stage`` at ``index`` begins within the last epoch of the stage before, or of the trunk's."""
+        """Whether there is such a stage, and it begins within the last epoch of the stage before, or of the trunk's."""
+        stages = self.curriculum.stages
+        if index == len(stages):
+            return False
+        stage = stages[index]
         if index == 0:
-            last = self.ledger.trunks_last
-            if last is None or not branch.continues_data(self.curriculum, self.ledger):
-                return False
             was_cut = self.ledger.branch is not None and self.ledger.branch.is_within_a_fit
-            return was_cut if stage.is_mixture else not sources.was_a_mixture(last)
-        return self._is_alike(self._as_trained[index - 1], stage) and not stage.is_mixture
-
-    def _is_alike(self, before: Stage, stage: Stage) -> bool:
-        """Whether two stages make the same batches of the same data."""
+            return branch.continues_data(self.curriculum, self.ledger) and (was_cut or not stage.is_mixture)
+        before = stages[index - 1]
         size_of = self.curriculum.batch_size_of
         titles = [[self.data.title(name, one.max_seq_len) for name in one.data] for one in (before, stage)]
-        return before.data == stage.data and titles[0] == titles[1] and size_of(before) == size_of(stage)
+        is_alike = before.data == stage.data and titles[0] == titles[1] and size_of(before) == size_of(stage)
+        return is_alike and not stage.is_mixture
+
+    def _continues_a_source(self, stage: Stage, before: Sequence[Stage]) -> bool:
+        """Whether a stage on one dataset takes up a pass that those ``before`` it, as they train, have left open."""
+        index = len(before)
+        ledger = self.ledger
+        if index < len(ledger.own_records):
+            return _is_a_mixture_of(stage, ledger.own_records[index])
+        if self.continues_epoch(index):
+            return before[-1].is_mixture if before else sources.was_a_mixture(ledger.records[ledger.inherited - 1])
+        earlier = [*map(sources.Use.of_record, ledger.records[: ledger.inherited]), *map(sources.Use.of_stage, before)]
+        is_open = editions.continues_sources(self.edition) and sources.finds_a_pass_open(stage, earlier)
+        return is_open and not self.data.is_stream(*stage.data)
+
+    def _loader(self, index: int, stage: Stage, shape: Shape) -> Any:
+        """The trainer continues an epoch only on the same dataset object, so a mixture of one is handed on."""
+        before, loader = self._last_loader
+        if not (stage.is_mixture and index == before + 1 > 0 and self.continues_epoch(index)):
+            loader = self.data.train_loader(stage, shape)
+        self._last_loader = index, loader
+        return loader
 
 
 def _is_a_mixture_of(stage: Stage, record: FitRecord) -> bool:

@@ -84,8 +84,8 @@ class Plan:
         self.data = Data(source, curriculum, self.context)
         self._unit = unit_of(curriculum.scheduler)
         self.follow(ledger)
-        for doubt in branch.doubts(curriculum, ledger):
-            warn(doubt)
+        for message in branch.surprises(curriculum, ledger, self._first_lengths()):
+            warn(message)
 
         self.scheduler = self._run_scheduler()
         self.algorithms = self._algorithms((), curriculum.algorithms, self._why_no_stage_length())
@@ -163,6 +163,11 @@ class Plan:
         keys = ("stages", index, "optimizer")
         component = self.curriculum.stages[index].optimizer
         return component and build_optimizer(self.source, keys, component, model, self._optimizer_notes)
+
+    def _first_lengths(self) -> dict[str, int | None]:
+        """The samples of each dataset, in the first stage ahead that has it."""
+        ahead = [planned.stage for planned in reversed(self.stages) if not planned.is_passed]
+        return {name: self.data.length_of(name, stage) for stage in ahead for name in stage.data}
 
     def _run_scheduler(self) -> Scheduler | None:
         keys = ("scheduler",)

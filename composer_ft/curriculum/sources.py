@@ -1,6 +1,6 @@
 """Have a dataset continue where an earlier stage left it, whether each has it alone or in a mixture."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from composer_ft.curriculum import edits
@@ -30,18 +30,18 @@ def was_a_mixture(record: FitRecord) -> bool:
     return "sources" in record.setup.get("data", {})
 
 
-def finds_a_pass_open(in_a_row: Sequence[Stage], earlier: Iterable[Use]) -> bool:
-    """Whether stages that share their epochs should continue an earlier pass. A duration in ep asks for whole ones."""
-    if any(stage.is_mixture or stage.duration.endswith("ep") for stage in in_a_row):
+def finds_a_pass_open(stage: Stage, earlier: Iterable[Use]) -> bool:
+    """Whether a stage on one dataset should continue an earlier pass. A duration in ep asks for whole ones."""
+    if stage.duration.endswith("ep"):
         return False
-    (name,) = in_a_row[0].data
+    (name,) = stage.data
     uses = [use for use in earlier if name in use.names]
     return bool(uses) and uses[-1].may_leave_a_pass_open
 
 
 def as_a_mixture(stage: Stage) -> Stage:
     """A mixture of one is what continues a source."""
-    return stage if stage.is_mixture else stage.model_copy(update={"data": dict.fromkeys(stage.data, (1.0, 1.0))})
+    return stage.model_copy(update={"data": dict.fromkeys(stage.data, (1.0, 1.0))})
 
 
 def plain_use(record: FitRecord) -> tally.PlainUse | None:

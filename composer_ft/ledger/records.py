@@ -141,6 +141,10 @@ class Ledger:
     def budget(self) -> Span | None:
         return self.total_duration if self.has_budget else None
 
+    def is_the_trunks(self, record: FitRecord) -> bool:
+        """Whether a branch resumes this record of its trunk, and has saved no step of it."""
+        return self.branch is not None and not self.branch.weights_only and record.step == self.branch.step
+
     def fit_ends(self) -> set[int]:
         """The numbers of the checkpoints that were taken at the ends of fits."""
         ends = {record.checkpoint for record in self.records if record.checkpoint is not None}

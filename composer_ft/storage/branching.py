@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 from composer_ft.errors import CheckpointError, SetupChangedError
 from composer_ft.ledger.branching import ledger_of_the_copy
-from composer_ft.ledger.records import Branch, Ledger
+from composer_ft.ledger.records import TRUNKS_CHECKPOINT, Branch, Ledger
 from composer_ft.ledger.time import Span
 from composer_ft.storage.backend import Backend, is_within
 from composer_ft.storage.background import SaveFuture
 from composer_ft.storage.commit import Commit, Part
+from composer_ft.storage.listing import manifest_name
 from composer_ft.storage.manifest import Damaged, Manifest
 from composer_ft.storage.registry import backend_for
 from composer_ft.storage.store import Store
@@ -81,6 +82,13 @@ def check_apart(start: StartFrom, folder: str) -> None:
         raise ValueError(f"A branch needs a save_folder apart from its trunk {start.run}, which {folder} is not.")
 
 
+def is_replaced(start: StartFrom, saved: Ledger) -> bool:
+    """Whether ``start`` corrects a branch that has saved nothing but its copy. ``saved`` is that manifest's ledger."""
+    if saved.branch is None or saved.own_records:
+        return False
+    return asdict(start) | {"run": backend_for(start.run).location} != saved.branch.asked | {"run": saved.branch.run}
+
+
 def check_unchanged(start: StartFrom, branch: Branch | None, folder: str) -> None:
     """Refuse to resume a run that began somewhere else. The trunk may be gone, or lie under another parent now."""
     if branch is None:
@@ -119,20 +127,32 @@ def find(start: StartFrom, total_duration: Span | None = None, damaged: Mapping[
     if start.stage is not None and [record.name for record in ledger.own_records].count(start.stage) > 1:
         raise CheckpointError(f"Several fits of {start.run} are named {start.stage!r}. Start from a step instead.")
     record = manifest.record
-    where = (trunk.backend.location, manifest.number, record.step, record.name, not record.finished)
     is_weights_alone = ledger.branch is not None and ledger.branch.weights_only and not ledger.own_records
-    branch = Branch(*where, start.weights_only or is_weights_alone, asdict(start), record.setup.get("model", {}))
+    branch = Branch(
+        run=trunk.backend.location,
+        checkpoint=manifest.number,
+        step=record.step,
+        stage=record.name,
+        is_within_a_fit=not record.finished,
+        weights_only=start.weights_only or is_weights_alone,
+        asked=asdict(start),
+        model=record.setup.get("model", {}),
+    )
     return Point(trunk, manifest, ledger_of_the_copy(ledger, branch, total_duration))
 
 
-def copy(start: StartFrom, store: Store, total_duration: Span | None) -> None:
-    """Commit the trunk's checkpoint as the first of ``store``, and verify it on the way. It takes no collective."""
+def copy(start: StartFrom, backend: Backend, total_duration: Span | None, replaced: Manifest | None) -> None:
+    """Commit the trunk's checkpoint as a folder's first, in place of the ``replaced`` copy. It verifies the files."""
+    if replaced is not None:
+        find(start)  # A slip must not cost the copy, as its trunk may be gone.
+        backend.delete(manifest_name(replaced.number))
+        backend.delete(replaced.folder)
     damaged: dict[int, str] = {}
     while True:
         point = find(start, total_duration, damaged)
         number = point.manifest.number
         try:
-            _commit(point, store)
+            _commit(point, backend)
         except Damaged as damage:
             if number in point.trunk.numbers():  # Or a live trunk has pruned it meanwhile.
                 damaged[number] = str(damage)
@@ -142,7 +162,8 @@ def copy(start: StartFrom, store: Store, total_duration: Span | None) -> None:
         warn(f"The branch begins at checkpoint {number} of {start.run}, as checkpoint {other} is damaged: {cause}.")
 
 
-def _commit(point: Point, store: Store) -> None:
+def _commit(point: Point, backend: Backend) -> None:
+    store = Store(backend)
     manifest = point.manifest
     parts = [
         Part(entry.role, entry.path.partition("/")[2], functools.partial(point.trunk.copy_file, entry), entry.size)
@@ -150,7 +171,7 @@ def _commit(point: Point, store: Store) -> None:
     ]
     ledger = json.loads(store.archive.compact(point.ledger).to_json())
     notes = {"nonfinite": manifest.nonfinite}
-    commit = Commit(store, store.next_number, secrets.token_hex(4), ledger, notes, SaveFuture(), store.delete_leftovers)
+    commit = Commit(store, TRUNKS_CHECKPOINT, secrets.token_hex(4), ledger, notes, SaveFuture(), store.delete_leftovers)
     commit.run(Coordinator(), lambda: parts, is_intact=lambda: True)
 
 

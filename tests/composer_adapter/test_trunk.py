@@ -9,7 +9,7 @@ from composer.callbacks import CheckpointSaver
 from composer.core import Callback
 from composer.loggers import InMemoryLogger
 from composer.optim import CosineAnnealingScheduler, LinearScheduler
-from torch.optim.lr_scheduler import StepLR
+from torch.optim.lr_scheduler import LambdaLR, StepLR
 from torch.utils.data import DataLoader
 
 from composer_ft.algorithms import SpikeGuard
@@ -196,6 +196,40 @@ def test_what_training_changed_in_a_layer_of_a_later_fit_is_taken_over(tmp_path)
     assert script("trunk") == 0.5 / 8
     parts.crash(script, "branch", after=3, start_from=tmp_path / "trunk")
     assert script("branch", start_from=tmp_path / "trunk") == 0.5 / 8
+
+
+@pytest.mark.parametrize(
+    ("loader", "repeats"),
+    [
+        (lambda: ResumableLoader(parts.Numbered(), 4, shuffle=True), False),
+        (lambda: ResumableLoader(parts.Numbered(first=100), 6, shuffle=True), False),
+        (lambda: ResumableLoader(parts.Numbered(), 6, shuffle=True), True),
+        (lambda: ResumableLoader(Mixture({"a": parts.Numbered()}, {"a": 1}), 4), True),
+        (parts.loader, True),
+    ],
+)
+def test_data_that_cannot_continue_gets_a_warning(tmp_path, loader, repeats):
+    def script(name, loader, **options):
+        parts.trainer(tmp_path / name, **options).fit(train_dataloader=loader, duration="2ba")
+
+    script("trunk", ResumableLoader(parts.Numbered(), 4, shuffle=True))
+    _, warnings = parts.warned(lambda: script("branch", loader(), start_from=tmp_path / "trunk"))
+    assert ["may repeat samples" in text for text in warnings] == [True] * repeats
+
+
+def test_the_trunks_own_script_is_told_what_it_repeats_and_that_its_schedule_is_spent(tmp_path):
+    def script(name, **options):
+        net = parts.model()
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        decay = LambdaLR(optimizer, lambda step: max(1 - step / 5, 0))
+        options |= {"optimizers": optimizer, "schedulers": decay, "step_schedulers_every_batch": True}
+        parts.trainer(tmp_path / name, net=net, **options).fit(
+            name="main", train_dataloader=parts.loader(), duration="1ep"
+        )
+
+    script("trunk")
+    _, (again, spent) = parts.warned(lambda: script("branch", start_from=tmp_path / "trunk"))
+    assert ("calls only the fits that follow" in again, "learning rate of 0" in spent) == (True, True)
 
 
 def test_the_trunks_logs_and_files_stay_its_own(tmp_path):

@@ -107,6 +107,37 @@ def test_no_sample_comes_again_before_its_dataset_is_through(tmp_path, first, th
     assert sorted(drawn[:20]) == list(range(20))
 
 
+def test_a_stage_in_epochs_ends_the_epoch_of_a_continued_dataset_and_changes_nothing_before_it(tmp_path):
+    stages = stage(MIXED, "3ba"), stage("a", "3ba"), stage("a", "1ep"), stage({"a": 1, "c": 1}, "5ba")
+    whole = logged(write(place(tmp_path, "whole"), *stages))
+    drawn = [sample for sample in whole.samples if sample < 100]
+    assert (len(whole.steps), sorted(drawn[:20]), len(set(drawn[20:]))) == (13, list(range(20)), 18)
+    trunk = trunk_of(tmp_path, *stages[:2])
+    assert trunk.batches + logged(branch_of(tmp_path, {}, *stages[2:])).batches == whole.batches
+    test = KillTest(as_script(tmp_path / "whole/a.yaml"), tmp_path)
+    parts.assert_same(
+        dict(test.check(Kill("fit_start", 3), Kill("batch_end", 2)).weights), weights_of(tmp_path, "branch")
+    )
+
+
+def test_start_from_can_be_corrected_until_the_branch_has_saved(tmp_path):
+    trunk_of(tmp_path, stage("a", "4ba"))
+    file = branch_of(tmp_path, {"step": 4}, stage("b", "3ba"))
+    assert logged(file, crash_at=1).steps == [4]
+    assert command("run", file, "start_from.step=3").exit_code == 1
+    assert parts.saved_steps(tmp_path / "branch/run") == [4]
+    assert logged(file, "start_from.step=2").steps == [2, 3, 4]
+    assert (parts.saved_steps(tmp_path / "branch/run"), len(parts.payloads(tmp_path / "branch/run"))) == ([2, 4, 5], 3)
+
+
+def test_a_stages_optimizer_that_the_branch_lacks_gets_a_warning(tmp_path):
+    own = {"name": "adamw", "lr": 0.001}
+    trunk_of(tmp_path, stage("a", "1ba", optimizer=own), stage("a", "1ba"))
+    with pytest.warns(ResumeWarning, match="the optimizer of its stage s0"):
+        command("plan", branch_of(tmp_path, {}, stage("a", "1ba")))
+    assert logged(branch_of(tmp_path, {}, stage("a", "1ba"), optimizer=own)).rates == [0.001]
+
+
 def test_the_origin_is_fixed_at_the_first_start_and_the_trunk_is_then_not_needed(tmp_path):
     trunk = write(place(tmp_path, "trunk"), stage("a", "8ba"), save_num_checkpoints_to_keep=1)
     file = branch_of(tmp_path, {}, stage("b", "3ba"))
@@ -227,17 +258,18 @@ class TestMistakes:
         assert everything_in(folder / "trunk") == before
 
     @pytest.mark.parametrize(
-        ("given", "keys", "doubt"),
+        ("given", "keys", "warning"),
         [
             (stage("a", "1ba"), {"seed": 5}, "The trunk's seed is 17"),
             (stage("x", "1ba"), {"datasets": {"x": BASE["datasets"]["a"]}}, "name it a"),
             (stage("a", "1ba"), {"datasets": {"a": BASE["datasets"]["c"]}}, "other arguments than in the trunk"),
+            (stage("b", "4ba", name="s1"), {}, "is a new one"),
             (stage("b", "5ba", name="s1"), {}, "trains it a second time"),
         ],
     )
-    def test_what_may_repeat_by_accident_gets_a_warning(self, folder, given, keys, doubt):
-        with pytest.warns(ResumeWarning, match=doubt):
-            command("plan", branch_of(folder, {}, given, name="doubt", **keys))
+    def test_what_may_repeat_by_accident_gets_a_warning(self, folder, given, keys, warning):
+        with pytest.warns(ResumeWarning, match=warning):
+            command("plan", branch_of(folder, {}, given, name="warning", **keys))
 
     def test_a_run_that_began_by_itself_cannot_become_a_branch(self, folder):
         train(write(place(folder, "own"), stage("a", "1ba", name="own0")))

@@ -6,6 +6,7 @@ import pytest
 import streaming
 
 from composer_ft.checkpoint.weights import read_weights
+from composer_ft.errors import ResumeWarning
 from tests import parts
 from tests.curriculum.chat_models import curriculum, jsonl, save_model
 from tests.curriculum.files import command, stage, train
@@ -44,6 +45,14 @@ def test_adapters_are_refused_on_other_pretrained_weights_or_where_the_trunk_has
     for override in (f"model.pretrained={other}", "model.lora=null"):
         result = command("run", file, *as_branch(tmp_path, {"weights_only": True}, stage("talks", "1ba")), override)
         assert (result.exit_code, "other pretrained weights or adapters" in result.output) == (1, True)
+
+
+def test_other_adapter_settings_and_another_length_get_a_warning(tmp_path, llama):
+    file = curriculum(tmp_path, llama, stage("prose", "1ba"), model=LORA)
+    train(file)
+    for override, warning in {"model.lora.lora_alpha=64": "rescale", "model.max_seq_len=48": "in a new order"}.items():
+        with pytest.warns(ResumeWarning, match=warning):
+            command("plan", file, *as_branch(tmp_path, {}, stage("prose", "1ba")), override)
 
 
 @pytest.mark.parametrize("source", ["stream", "shards"])
