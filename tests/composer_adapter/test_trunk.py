@@ -75,6 +75,7 @@ def test_a_branch_that_trains_the_rest_has_the_trunks_batches_and_bits(tmp_path,
 
 
 @pytest.mark.parametrize("kind", ["own generator", "mixture", "stream"])
+@pytest.mark.filterwarnings("ignore:Fit 4 .* begins a new pass")
 def test_a_loader_of_an_earlier_fit_goes_on_where_the_trunk_left_it(tmp_path, kind):
     def script(name, first, *callbacks, **options):
         trainer = parts.trainer(tmp_path / name, *callbacks, **options)
