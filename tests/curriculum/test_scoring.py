@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import signal
+import sys
 import weakref
 from pathlib import Path
 
@@ -240,14 +241,17 @@ def test_a_row_of_the_same_size_in_a_stream_is_noticed(tmp_path, llama):
     assert by_step(scored(file)) != before
 
 
-def test_an_edit_to_the_models_code_is_noticed_but_not_a_comment(tmp_path, monkeypatch):
-    code = tmp_path / "own_scored_model.py"
-    code.write_text(f"from {__name__} import Hooked\ndef build():\n    return Hooked()\n")
+@pytest.mark.parametrize(("key", "kind"), [("model", "Hooked"), ("algorithms", "Sharpens")])
+def test_an_edit_to_the_users_code_is_noticed_but_not_a_comment(tmp_path, monkeypatch, key, kind):
+    code = tmp_path / f"own_scored_{key}.py"
+    code.write_text(f"from {__name__} import {kind}\ndef build():\n    return {kind}()\n")
     monkeypatch.syspath_prepend(tmp_path)
-    train(file := write(tmp_path, stage("a", "2ba"), model="own_scored_model.build", **EVALUATED))
+    keys = {"model": f"{__name__}.Hooked", key: f"{code.stem}.build"}
+    train(file := write(tmp_path, stage("a", "2ba"), **keys, **EVALUATED))
     counts = []
     for line in ("", "# A remark.\n", "TEMPERATURE = 2\n"):
         code.write_text(code.read_text() + line)
+        del sys.modules[code.stem]  # As in a new process.
         counts.append(passes_of(lambda: scored(file)))
     assert counts == [2, 0, 2]
 

@@ -100,7 +100,9 @@ class Evaluation:
                     return
             else:
                 if not is_waiting:
-                    log_info(f"Waiting for the next checkpoint in {self._backend.location}.")
+                    last = self._curriculum.stages[-1]
+                    end = f"stage {last.name} has trained {last.duration}"
+                    log_info(f"Waiting for checkpoints in {self._backend.location}, until {end}.")
                 is_waiting = True
                 time.sleep(pause)
 

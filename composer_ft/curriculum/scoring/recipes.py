@@ -16,8 +16,9 @@ import torch
 import xxhash
 from composer.models import ComposerModel
 
-from composer_ft.curriculum.config import names
-from composer_ft.curriculum.config.schema import Curriculum, Stage
+from composer_ft.curriculum.config.schema import Component, Curriculum, Stage
+from composer_ft.curriculum.config.source import Keys, Source
+from composer_ft.curriculum.scoring.restored import build_algorithms
 from composer_ft.data.identity import describe_data, length_of
 from composer_ft.objects import fields
 from composer_ft.storage.manifest import checksum_of
@@ -41,13 +42,23 @@ def recipe_of(curriculum: Curriculum, model: ComposerModel, loader: Any) -> str:
     return checksum_of([batches.hexdigest(), described, sorted(metrics), code, keys])
 
 
-def settings_of(curriculum: Curriculum, stage: Stage) -> str:
+def code_of_algorithms(source: Source, curriculum: Curriculum, model: ComposerModel) -> dict[str, list[str]]:
+    """By their names in the file. Each is built, as that imports its modules."""
+    placed: dict[Keys, list[Component]] = {(): curriculum.algorithms}
+    placed |= {("stages", index): stage.algorithms for index, stage in enumerate(curriculum.stages)}
+    return {
+        component.name: _code_of([component.name.rpartition(".")[0], type(algorithm).__module__])
+        for at, components in placed.items()
+        for component, algorithm in zip(components, build_algorithms(source, at, components, model), strict=True)
+    }
+
+
+def settings_of(curriculum: Curriculum, stage: Stage, code: Mapping[str, list[str]]) -> str:
     """What may differ from stage to stage, or from machine to machine. Scores of other settings are comparable."""
     algorithms = [*curriculum.algorithms, *stage.algorithms]
-    code = _code_of(one.name.rpartition(".")[0] for one in algorithms if names.is_import_path(one.name))
     keys = curriculum.model_dump(include={"rank_invariant", "compile_config", "best_metric"})
-    named = [[one.name, one.arguments] for one in algorithms]
-    return checksum_of([repr([named, keys]), code, curriculum.microbatch_size_of(stage), torch.cuda.is_available()])
+    named = [[one.name, one.arguments, code[one.name]] for one in algorithms]
+    return checksum_of([repr([named, keys]), curriculum.microbatch_size_of(stage), torch.cuda.is_available()])
 
 
 def _parts_of(value: Any) -> Iterator[Any]:

@@ -49,7 +49,7 @@ def restored(
     ``model`` must be newly built, as algorithms change its layers for good.
     """
     stage = stage_of(curriculum, ledger)
-    of_the_run = _algorithms(source, (), curriculum.algorithms, model)
+    of_the_run = build_algorithms(source, (), curriculum.algorithms, model)
     if curriculum.compile_config is not None:
         torch.compiler.reset()  # After a few models it would silently stop compiling.
     try:
@@ -72,7 +72,7 @@ def restored(
             objects.end_fit(lambda encoder: None)
         # A checkpoint names each object by the first fit that had it, so all stages so far are gone through.
         for index in range(len(ledger.own_records)):
-            own = _algorithms(source, ("stages", index), curriculum.stages[index].algorithms, model)
+            own = build_algorithms(source, ("stages", index), curriculum.stages[index].algorithms, model)
             state.algorithms = [*of_the_run, *own]
             for event in (Event.INIT, Event.BEFORE_LOAD, Event.AFTER_LOAD):
                 for algorithm in own:
@@ -107,7 +107,9 @@ def _has_only_weights(ledger: Ledger) -> bool:
     return ledger.branch is not None and ledger.branch.weights_only and not ledger.own_records
 
 
-def _algorithms(source: Source, at: Keys, components: Sequence[Component], model: ComposerModel) -> list[Algorithm]:
+def build_algorithms(
+    source: Source, at: Keys, components: Sequence[Component], model: ComposerModel
+) -> list[Algorithm]:
     no_length: dict[str, str | None] = {"stage": None, "run": None}
     return [
         build_algorithm(source, (*at, "algorithms", number), component, model, no_length)

@@ -49,6 +49,7 @@ class Scorer:
         data = Data(source, _with_own_caches(curriculum, self._cache.name), context)
         self._loaders = {name: data.eval_loader(name) for name in curriculum.all_eval_datasets()}
         self._states = {name: ImplicitState(Graph(), torch.device("cpu")) for name in self._loaders}
+        self._code = recipes.code_of_algorithms(source, curriculum, model)
         self._said: set[str] = set()
         self.recipes: dict[str, str] = {}
         """By evaluation set."""
@@ -68,7 +69,7 @@ class Scorer:
             self.rises[curriculum.best_metric] = curriculum.best_mode == "max"
 
     def settings_for(self, ledger: Ledger) -> str:
-        return recipes.settings_of(self._curriculum, stage_of(self._curriculum, ledger))
+        return recipes.settings_of(self._curriculum, stage_of(self._curriculum, ledger), self._code)
 
     def scores(
         self, ledger: Ledger, snapshot: Snapshot, title: str, datasets: Sequence[str]
