@@ -80,6 +80,8 @@ benchmark: .venv/.benchmark
 	$(BIN)/python benchmarks/spike_guard.py
 	$(BIN)/python benchmarks/fine_tuning.py
 	$(BIN)/python benchmarks/tokenising.py
+	$(BIN)/python benchmarks/batch_lookup.py
+	$(BIN)/python benchmarks/averaging.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,8 +1,8 @@
 """The memory of export --average, for few checkpoints and for many: python benchmarks/averaging.py
 
-A Llama trains with AdamW, so a checkpoint is three times the size of the model. The memory is the peak of the resident
-set above that after the imports, in units of the model's weights. It counts the mapped pages of the pretrained model's
-files, once for each mapping. The figure in brackets leaves those out, and is read every 2 ms.
+A Llama trains with AdamW, so a checkpoint is three times the size of the model. Figures are peaks above the level after
+the imports, in units of the model's weights. The first is the resident set, which counts a page of the pretrained
+model's files once for each mapping. The one in brackets counts each page once, and is read every 2 ms.
 """
 
 import argparse
@@ -72,22 +72,25 @@ def write_file(place: Path, pretrained: Path, model: dict[str, Any], ranks: int)
 
 
 def memory_of(*arguments: Any) -> tuple[int, int]:
-    """The bytes that a command takes, with and without mapped files."""
+    """The bytes that a command takes: its resident set, and its distinct pages."""
 
-    def resident(key: str) -> int:
-        return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    def size_of(key: str, file: str = "status") -> int:
+        return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self", file).read_text())[0])
+
+    def distinct() -> int:
+        return size_of("RssAnon") + size_of("Pss_File", "smaps_rollup")
 
     def follow() -> None:
         while True:
-            readings.append(resident("RssAnon"))
+            readings.append(distinct())
             time.sleep(0.002)
 
     Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
-    readings = [resident("RssAnon")]
+    before = size_of("VmRSS")
+    readings = [distinct()]
     threading.Thread(target=follow, daemon=True).start()
     command(list(map(str, arguments)), standalone_mode=False)
-    return resident("VmHWM") - before, max(readings) - readings[0]
+    return size_of("VmHWM") - before, max(readings) - readings[0]
 
 
 def measure(file: Path, size: int, destination: str, *options: str) -> None:

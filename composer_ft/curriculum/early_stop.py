@@ -15,11 +15,9 @@ from composer_ft.curriculum.config.schema import Curriculum, EarlyStop
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.config.values import parse_span
 from composer_ft.curriculum.edits import describe_early_stop
-from composer_ft.curriculum.evaluation import metrics_of
+from composer_ft.curriculum.evaluation import is_higher_better, metrics_of
 from composer_ft.utils.logging import log_info
 from composer_ft.utils.parsing import unknown
-
-_LOWER_IS_BETTER = ("loss", "entropy", "perplexity", "error")
 
 
 @dataclass(frozen=True)
@@ -42,11 +40,9 @@ def rule_of(source: Source, curriculum: Curriculum, index: int, model: ComposerM
     metrics = metrics_of(curriculum, model, curriculum.early_stop_dataset(stage), stage)
     if settings.monitor not in metrics:
         raise source.error((*at, "monitor"), unknown("metric", settings.monitor, metrics))
-    rises = metrics[settings.monitor].higher_is_better
+    rises = is_higher_better(settings.monitor, metrics[settings.monitor])
     if settings.mode is not None:
         rises = settings.mode == "max"
-    elif rises is None and any(word in settings.monitor.lower() for word in _LOWER_IS_BETTER):
-        rises = False
     if rises is None:
         raise source.error(at, f"needs mode: min or max, to say which way {settings.monitor} improves")
     description = str(describe_early_stop(curriculum, stage))

@@ -4,7 +4,7 @@ import contextlib
 import posixpath
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ _CHUNK = 4 << 20
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _LOADED_IF_THERE = ("chat_template.jinja", "model.safetensors", "adapter_config.json", _ADAPTER_WEIGHTS)
 """What an earlier export may have left, which transformers would prefer to the new files, or add to them."""
-_OF_A_WHOLE_MODEL = ("config.json", "model.safetensors.index.json")
+_OF_A_WHOLE_MODEL = ("config.json", "model.safetensors", "model.safetensors.index.json")
 _WRAPPERS = ("module.", "model.")
 """Where ``ComposerClassifier`` and ``HuggingFaceModel`` keep the network."""
 
@@ -76,6 +76,8 @@ def write_huggingface(
     model = _model_for(source, curriculum, saved)
     from composer_ft.curriculum.components.models import adapters, for_export
 
+    if model.using_peft and _is_loaded_from(model.model.get_base_model(), folder):
+        raise CheckpointError(f"{folder} holds the pretrained model, which the run still needs. Choose another folder.")
     if isinstance(saved, Weights):
         model.load_state_dict(saved.tensors, strict=False)
         net = for_export.plain_network(model)
@@ -98,6 +100,7 @@ def write_adapter(
     source: Source, curriculum: Curriculum, saved: Weights | Mean, folder: str, dtype: str | None = None
 ) -> None:
     """Write a folder that peft loads onto the pretrained model."""
+    _refuse_a_whole_model(folder)
     model = _model_for(source, curriculum, saved)
     if not model.using_peft:
         raise source.error(("model",), "has no lora, so there is no adapter. Leave --adapter out to export the model")
@@ -105,8 +108,6 @@ def write_adapter(
 
     net = model.model
     base = net.get_base_model()
-    if base.name_or_path and Path(folder).expanduser().resolve() == Path(base.name_or_path).resolve():
-        raise CheckpointError(f"{folder} holds the pretrained model, which the adapter needs. Choose another folder.")
     if isinstance(saved, Weights):
         model.load_state_dict(saved.tensors, strict=False)
     else:
@@ -118,11 +119,24 @@ def write_adapter(
         warn(f"Load the pretrained model with the file's config_overrides, which an adapter cannot hold: {overrides}.")
     _prepare_answers(curriculum, base, model.tokenizer, saved)
     settings = base.generation_config if base.can_generate() else None
-    with _replacing_an_export(folder, also_stale=_OF_A_WHOLE_MODEL) as scratch:
+    with _replacing_an_export(folder) as scratch:
         safetensors.torch.save_file(tensors, scratch / _ADAPTER_WEIGHTS, {"format": "pt"})
         for component in filter(None, (adapters.config_of(net), settings, model.tokenizer)):
             component.save_pretrained(scratch)
     log_info(f"Wrote {folder}.")
+
+
+def _is_loaded_from(net: Any, folder: str) -> bool:
+    return bool(net.name_or_path) and Path(folder).expanduser().resolve() == Path(net.name_or_path).resolve()
+
+
+def _refuse_a_whole_model(folder: str) -> None:
+    """transformers would load the adapter onto that model, and not onto the pretrained one."""
+    with contextlib.suppress(OSError):  # The write says what is wrong with the folder.
+        if found := [name for name in backend_for(folder).names() if name in _OF_A_WHOLE_MODEL]:
+            raise CheckpointError(
+                f"{folder} holds a whole model ({first_few(found)}). Give the adapter another folder."
+            )
 
 
 def _model_for(source: Source, curriculum: Curriculum, saved: Weights | Mean) -> Any:
@@ -178,11 +192,11 @@ def _check_range(tensors: dict[str, torch.Tensor], dtype: str | None) -> None:
 
 
 @contextlib.contextmanager
-def _replacing_an_export(folder: str, also_stale: Sequence[str] = ()) -> Iterator[Path]:
+def _replacing_an_export(folder: str) -> Iterator[Path]:
     """As ``_whole_files_in``, and then remove what an earlier export has left that would be loaded too."""
     with _whole_files_in(folder, "export") as scratch:
         yield scratch
-        stale = {name for name in (*_LOADED_IF_THERE, *also_stale) if not (scratch / name).exists()}
+        stale = {name for name in _LOADED_IF_THERE if not (scratch / name).exists()}
     backend = backend_for(folder)
     try:
         for name in sorted(stale.intersection(backend.names())):

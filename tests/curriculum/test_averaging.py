@@ -152,11 +152,10 @@ def test_an_adapter_gives_the_trained_logits_and_a_mean_is_that_of_the_products(
 
 
 @pytest.mark.older_transformers
-def test_an_adapter_is_small_has_its_tokenizer_and_replaces_a_whole_model(tmp_path, llama):
+def test_an_adapter_is_small_has_its_tokenizer_and_spares_a_whole_model(tmp_path, llama):
     file = curriculum(tmp_path, llama, stage("talks", "2ba"), model={"lora": LORA, **ADDED}, save_interval="1ba")
     train(file, watcher := Watcher())
-    out = exported(file, tmp_path / "out", "--checkpoint", 1)
-    exported(file, out, "--adapter", "--dtype", "bfloat16", "--average", "1,2")
+    out = exported(file, tmp_path / "out", "--adapter", "--dtype", "bfloat16", "--average", "1,2")
     tensors = safetensors.torch.load_file(out / "adapter_model.safetensors").values()
     assert {(tensor.dtype, tensor.numel() <= 64) for tensor in tensors} == {(torch.bfloat16, True)}
     assert not {"config.json", "model.safetensors"} & {path.name for path in out.iterdir()}
@@ -164,7 +163,9 @@ def test_an_adapter_is_small_has_its_tokenizer_and_replaces_a_whole_model(tmp_pa
     assert torch.equal(all_logits(net, watcher), all_logits(watcher.state.model.model, watcher))
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == CHATML
     assert not list(exported(file, out).glob("adapter*"))
-    assert "holds the pretrained model" in command("export", file, llama, "--adapter").output
+    assert "holds a whole model" in command("export", file, out, "--adapter").output
+    assert (out / "model.safetensors").exists()
+    assert "holds the pretrained model" in command("export", file, llama).output
     with pytest.warns(ResumeWarning, match="means of LoRA's factors"):
         exported(file, tmp_path / "factors.safetensors", "--average", "1,2")
 
