@@ -34,6 +34,7 @@ class Mean:
         self._members = members
         self._newest = members[-1].tensors
         self.callbacks = callbacks
+        self.manifests = [member.checkpoint.manifest for member in members]
         self.shapes = {name: tensor.shape for name, tensor in self._newest.items()}
 
     @property
@@ -63,7 +64,8 @@ class Mean:
                 for total, value in zip(sums, values, strict=True):
                     total.add(value)
             for (name, block), total in zip(blocks, sums, strict=True):
-                targets[name][block] = total.mean()
+                weights.refuse_overflow(name, mean := total.mean(), targets[name].dtype)
+                targets[name][block] = mean
 
     def _passes(self, names: Iterable[str]) -> Iterator[list[tuple[str, Block]]]:
         most = max(sum(map(math.prod, self.shapes.values())) // _PASSES, _FEWEST_VALUES_IN_A_PASS)

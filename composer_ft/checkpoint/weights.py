@@ -22,6 +22,7 @@ class Weights(NamedTuple):
 
     tensors: dict[str, torch.Tensor]
     callbacks: dict[str, Any]
+    manifest: Manifest
 
 
 def read_weights(folder: str, number: int | None, averaged: bool) -> Weights:
@@ -38,7 +39,7 @@ def read_weights(folder: str, number: int | None, averaged: bool) -> Weights:
     refuse_if_diverged(state, weights, manifest)
     log_info(f"Reading checkpoint {title_of(manifest)} of {folder}.")
     weights = with_average(manifest, weights, algorithms, torch.equal) if averaged else dict(weights)
-    return Weights(weights, state.get("callbacks", {}))
+    return Weights(weights, state.get("callbacks", {}), manifest)
 
 
 def with_average(
@@ -52,6 +53,12 @@ def with_average(
             f"Checkpoint {title_of(manifest)} has no averaged weights: no EMA or SWA had begun in it."
         )
     return _replaced(weights, average, are_equal)
+
+
+def refuse_overflow(name: str, values: torch.Tensor, dtype: torch.dtype) -> None:
+    """Refuse to write a finite value as an infinite one. A mask may hold infinite ones already."""
+    if dtype == torch.float16 and (values.to(dtype).isinf() & values.isfinite()).any():
+        raise CheckpointError(f"Cannot export as float16, for which {name} is too large. Use bfloat16.")
 
 
 def check_whole(store: Store, manifest: Manifest, trusted: bool) -> None:

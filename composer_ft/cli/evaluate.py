@@ -11,7 +11,7 @@ import click
 
 from composer_ft.cli import arguments
 from composer_ft.cli.messages import plain_messages
-from composer_ft.utils.logging import first_few
+from composer_ft.utils.logging import first_few, log_info
 
 _ALL = "all"
 
@@ -51,22 +51,27 @@ def evaluate(file: Path, overrides: tuple[str, ...], checkpoint: int | str | Non
         raise click.UsageError("eval runs in one process. Start it without a launcher, or unset WORLD_SIZE and RANK.")
     from composer_ft.curriculum.config.check import load
     from composer_ft.curriculum.scoring import display
-    from composer_ft.curriculum.scoring.follow import Evaluation
+    from composer_ft.curriculum.scoring.run_scores import RunScores
+    from composer_ft.curriculum.scoring.watch import CodeEditedError, Watcher
 
     output = sys.stdout
-    found = {}
-    # What the user's own code prints must not get among the scores.
-    with contextlib.redirect_stdout(sys.stderr), contextlib.closing(Evaluation(lambda: load(file, overrides))) as job:
-        if watch:
-            for score in job.watch():
-                found[score.checkpoint] = score
-                click.echo(json.dumps(display.as_json(score)) if as_json else display.as_line(score), output)
-        elif isinstance(checkpoint, int):
-            found = {score.checkpoint: score for score in job.numbered(checkpoint)}
-        else:
-            found = {score.checkpoint: score for score in (job.all() if checkpoint else job.newest())}
-        kept = job.history()
-        rises = job.rises
+    try:
+        # What the user's own code prints must not get among the scores.
+        with contextlib.redirect_stdout(sys.stderr), contextlib.closing(RunScores(*load(file, overrides))) as job:
+            if watch:
+                watcher = Watcher(job, lambda: load(file, overrides))
+                for score in watcher.watch():
+                    click.echo(json.dumps(display.as_json(score)) if as_json else display.as_line(score), output)
+                found = {number: score for number, score in watcher.scores.items() if score.values}
+            elif isinstance(checkpoint, int):
+                found = {score.checkpoint: score for score in job.numbered(checkpoint)}
+            else:
+                found = {score.checkpoint: score for score in (job.all() if checkpoint else job.newest())}
+            kept = job.history()
+            rises = job.rises
+    except CodeEditedError:
+        log_info("Your code has been edited, so the command starts again to import it.")
+        os.execv(sys.executable, sys.orig_argv)
     scores = [dataclasses.replace(found[number], is_kept=number in kept) for number in sorted(found)]
     if not as_json and scores:
         click.echo(display.as_table(scores, rises))

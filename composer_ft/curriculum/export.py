@@ -12,18 +12,18 @@ import safetensors.torch
 import torch
 
 from composer_ft.checkpoint.averaging import Mean
-from composer_ft.checkpoint.weights import Weights, read_weights
-from composer_ft.curriculum import branch, editions, edits
+from composer_ft.checkpoint.weights import Weights, read_weights, refuse_overflow
+from composer_ft.curriculum import editions, trained_with
 from composer_ft.curriculum.config.schema import Curriculum, Export
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.dry_run import require_huggingface
 from composer_ft.curriculum.plan import build_model
 from composer_ft.curriculum.trained_template import saved_template
 from composer_ft.errors import CheckpointError
-from composer_ft.ledger.config_diff import compare, side_by_side
 from composer_ft.storage.backend import PARTIAL
 from composer_ft.storage.registry import backend_for, is_url
 from composer_ft.storage.retry import TransientError, checkpoint_error
+from composer_ft.storage.store import Store
 from composer_ft.utils.logging import first_few, log_info, warn
 
 _CHUNK = 4 << 20
@@ -54,6 +54,8 @@ def write_safetensors(weights: dict[str, torch.Tensor], path: str, dtype: str | 
     prefix = next((wrapper for wrapper in _WRAPPERS if all(name.startswith(wrapper) for name in weights)), "")
     tensors = _for_safetensors({name.removeprefix(prefix): tensor for name, tensor in weights.items()}, dtype)
     folder, name = posixpath.split(path)
+    if Path(path).expanduser().is_dir():
+        raise CheckpointError(f"Cannot export to {path}, which is a folder.")
     with _whole_files_in(folder, name) as scratch:
         safetensors.torch.save_file(tensors, scratch / name, {"format": "pt"})
     log_info(f"Wrote {path}.")
@@ -89,7 +91,9 @@ def write_huggingface(
         net = for_export.plain_network(model)
     _prepare_answers(curriculum, net, model.tokenizer, saved)
     if dtype is not None:
-        _check_range(net.to(getattr(torch, dtype)).state_dict(), dtype)
+        for name, tensor in net.state_dict().items():
+            refuse_overflow(name, tensor, getattr(torch, dtype))
+        net.to(getattr(torch, dtype))
     with _replacing_an_export(folder) as scratch:
         for component in filter(None, (net, model.tokenizer)):
             component.save_pretrained(scratch)
@@ -142,18 +146,18 @@ def _refuse_a_whole_model(folder: str) -> None:
 def _model_for(source: Source, curriculum: Curriculum, saved: Weights | Mean) -> Any:
     """Build the curriculum's model, and check that it is the one whose weights were saved."""
     shapes = saved.shapes if isinstance(saved, Mean) else {name: one.shape for name, one in saved.tensors.items()}
-    ledger = edits.saved_ledger(curriculum)
-    last = ledger.records[-1]
-    trained_with = last.accepted_setup or last.setup
-    # A branch may give the model other arguments than its trunk did.
-    if ledger.own_records and (changes := compare(trained_with, edits.describe_model(curriculum))):
-        raise source.error(("model",), f"is not what the run was trained with.\n{side_by_side(changes)}")
-    model: Any = build_model(source, branch.with_its_seed(curriculum, ledger), editions.edition_of(ledger))[0]
+    store = Store(backend_for(curriculum.run_folder))
+    for manifest in saved.manifests if isinstance(saved, Mean) else [saved.manifest]:
+        ledger = store.ledger(manifest)
+        if (doubt := trained_with.doubt(source, curriculum, manifest.number, ledger, ["model"])) is not None:
+            warn(doubt)
+    edition = editions.edition_of(trained_with.as_begun(curriculum, ledger))
+    model: Any = build_model(source, trained_with.with_the_saved_seed(curriculum, ledger), edition)[0]
     require_huggingface(source, model, ("model",))
     own = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if differing := [name for name in {**own, **shapes} if own.get(name) != shapes.get(name)]:
         raise CheckpointError(f"The checkpoint is not of the model in {source.path}: {first_few(differing)} differ.")
-    if trained_with.get("model", {}).get("frozen weights") != getattr(model, "base_digest", None):
+    if ledger.records[-1].setup.get("model", {}).get("frozen weights") != getattr(model, "base_digest", None):
         raise CheckpointError(f"{source.path}: the pretrained weights are not those that the adapters were trained on.")
     return model
 
@@ -180,15 +184,10 @@ def _for_safetensors(weights: dict[str, torch.Tensor], dtype: str | None) -> dic
         if isinstance(tensor, torch.Tensor):
             place = tensor.untyped_storage().data_ptr()  # The format has no tied weights.
             kind = getattr(torch, dtype) if dtype and tensor.is_floating_point() else tensor.dtype
+            refuse_overflow(name, tensor, kind)
             tensors[name] = tensor.to(kind, copy=place in seen).contiguous()
             seen.add(place)
-    _check_range(tensors, dtype)
     return tensors
-
-
-def _check_range(tensors: dict[str, torch.Tensor], dtype: str | None) -> None:
-    if dtype == "float16" and (names := [name for name, tensor in tensors.items() if tensor.isinf().any()]):
-        raise CheckpointError(f"Cannot export as float16, for which {first_few(names)} is too large. Use bfloat16.")
 
 
 @contextlib.contextmanager

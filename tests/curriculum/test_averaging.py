@@ -1,5 +1,6 @@
 """``export --average`` gives the mean of checkpoints, and ``--adapter`` a folder for peft."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from torch import nn
 from composer_ft import ResumeWarning
 from composer_ft.checkpoint import averaging, stored
 from composer_ft.checkpoint.weights import read_weights
+from composer_ft.curriculum.export import write_safetensors
+from composer_ft.errors import CheckpointError
 from tests import parts
 from tests.curriculum.chat_models import CHATML, Watcher, curriculum, jsonl, save_model
 from tests.curriculum.files import command, stage, train, write
@@ -196,7 +199,8 @@ def test_a_branch_that_has_only_the_copy_of_its_trunks_checkpoint(tmp_path, llam
     with pytest.raises(parts.Crash):
         train(file, parts.At(2, crash))
     assert len(parts.payloads(place / "run")) == 1
-    ours, theirs = (exported(one, one.parent / "out") / "model.safetensors" for one in (file, trunk))
+    with contextlib.nullcontext() if weights_only else pytest.warns(ResumeWarning, match='"max_seq_len": 80'):
+        ours, theirs = (exported(one, one.parent / "out") / "model.safetensors" for one in (file, trunk))
     assert ours.read_bytes() == theirs.read_bytes()
 
 
@@ -244,3 +248,24 @@ def test_from_a_bucket_into_a_bucket(tmp_path, llama, bucket):
     names = {key.rpartition("/")[2] for key in bucket.keys(prefix="") if "out/" in key}
     assert "model.safetensors" in names
     assert not {"adapter_config.json", "adapter_model.safetensors"} & names
+
+
+def test_an_older_checkpoint_is_exported_with_the_arguments_that_it_had(tmp_path, llama):
+    stages = stage("talks", "1ba"), stage("talks", "1ba")
+    train(file := curriculum(tmp_path, llama, stages[0], model={"lora": LORA}))
+    before = (exported(file, tmp_path / "before") / "model.safetensors").read_bytes()
+    file = curriculum(tmp_path, llama, *stages, model={"lora": LORA})
+    with pytest.warns(ResumeWarning):
+        train(file, overrides=["model.lora.lora_alpha=64", "allow_changes=[model]"])
+    assert (exported(file, tmp_path / "after", "--checkpoint", 1) / "model.safetensors").read_bytes() == before
+    with pytest.warns(ResumeWarning, match="is not what checkpoint 1 was trained with"):
+        exported(file, tmp_path / "mixed", "model.lora.lora_alpha=64", "--average", "1,2")
+    assert "is not what checkpoint 2" in command("export", file, tmp_path / "mixed", "--average", "1,2").output
+
+
+def test_float16_keeps_an_infinite_mask_and_refuses_a_weight_that_is_too_large(tmp_path):
+    path = str(tmp_path / "half.safetensors")
+    write_safetensors({"mask": torch.tensor([0, -torch.inf])}, path, "float16")
+    assert safetensors.torch.load_file(path)["mask"].tolist() == [0, -torch.inf]
+    with pytest.raises(CheckpointError, match="weight is too large"):
+        write_safetensors({"weight": torch.tensor([1e6])}, path, "float16")

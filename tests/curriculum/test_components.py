@@ -174,9 +174,7 @@ def test_lora_refuses_other_pretrained_weights(tmp_path, tiny):
     base.save_pretrained(tmp_path / "base")
     transformers.AutoTokenizer.from_pretrained(tiny).save_pretrained(tmp_path / "base")
     train(file := language(tmp_path, "base", stage("prose", "1ba"), model={"lora": {"fan_in_fan_out": True}}))
-    assert (
-        "not what the run was trained" in command("export", file, tmp_path / "final", "model.lora.lora_alpha=64").output
-    )
+    assert "is not what checkpoint" in command("export", file, tmp_path / "final", "model.lora.lora_alpha=64").output
     base.transformer.ln_f.bias.data += 1
     base.save_pretrained(tmp_path / "base")
     assert "frozen weights" in command("run", file).output

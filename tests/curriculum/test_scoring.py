@@ -20,7 +20,7 @@ from torch import nn
 from composer_ft import ResumeWarning
 from composer_ft.attempts.scores import read_scores
 from composer_ft.cli import main
-from composer_ft.curriculum.scoring import follow, scorer
+from composer_ft.curriculum.scoring import scorer, watch
 from composer_ft.storage.local import LocalBackend
 from composer_ft.storage.registry import backend_for
 from composer_ft.testing.harness.job import Job
@@ -42,6 +42,17 @@ class Hooked(ComposerClassifier):
 
     def eval_forward(self, batch, outputs=None):
         return HOOK.get("forward", lambda logits: logits)(super().eval_forward(batch, outputs))
+
+
+class Projected(Hooked):
+    """No checkpoint holds its random directions, nor its ``scale``."""
+
+    def __init__(self, scale=1):
+        super().__init__()
+        self.register_buffer("directions", scale * torch.randn(parts.CLASSES), persistent=False)
+
+    def forward(self, batch):
+        return super().forward(batch) * self.directions
 
 
 def counted():
@@ -175,7 +186,7 @@ def test_packed_conversations_and_preferences_against_the_saved_reference(tmp_pa
             "device_eval_batch_size": 3,
             "eval_subset_num_batches": 1,
         },
-        pytest.param({"algorithms": EMA}, marks=pytest.mark.slow),
+        {"datasets": files.BASE["datasets"] | {"held_out": {"name": "tests.curriculum.files.numbered", "length": 11}}},
     ],
 )
 def test_a_run_of_two_ranks_scores_the_same_samples(tmp_path, keys):
@@ -244,16 +255,17 @@ def test_a_row_of_the_same_size_in_a_stream_is_noticed(tmp_path, llama):
 @pytest.mark.parametrize(("key", "kind"), [("model", "Hooked"), ("algorithms", "Sharpens")])
 def test_an_edit_to_the_users_code_is_noticed_but_not_a_comment(tmp_path, monkeypatch, key, kind):
     code = tmp_path / f"own_scored_{key}.py"
-    code.write_text(f"from {__name__} import {kind}\ndef build():\n    return {kind}()\n")
+    (helper := tmp_path / f"helps_{key}.py").write_text("SCALE = 1\n")
+    code.write_text(f"from {__name__} import {kind}\ndef build():\n    import {helper.stem}\n    return {kind}()\n")
     monkeypatch.syspath_prepend(tmp_path)
     keys = {"model": f"{__name__}.Hooked", key: f"{code.stem}.build"}
     train(file := write(tmp_path, stage("a", "2ba"), **keys, **EVALUATED))
     counts = []
-    for line in ("", "# A remark.\n", "TEMPERATURE = 2\n"):
-        code.write_text(code.read_text() + line)
+    for edited, line in ((code, ""), (code, "# A remark.\n"), (code, "TEMPERATURE = 2\n"), (helper, "SCALE = 2\n")):
+        edited.write_text(edited.read_text() + line)
         del sys.modules[code.stem]  # As in a new process.
         counts.append(passes_of(lambda: scored(file)))
-    assert counts == [2, 0, 2]
+    assert counts == [2, 0, 2, 2]
 
 
 @pytest.mark.slow
@@ -294,7 +306,7 @@ def test_a_killed_evaluation_goes_on_where_it_was(file):
 
 
 def test_two_watchers_follow_a_run_through_restarts_and_leave_no_trace(file, tmp_path, monkeypatch):
-    monkeypatch.setattr(follow, "_SECONDS_BETWEEN_LOOKS_ON_A_DISK", 0.02)
+    monkeypatch.setattr(watch, "_SECONDS_BETWEEN_LOOKS_ON_A_DISK", 0.02)
     (one, lines), (other, text) = in_a_process(file, "--watch", "--json"), in_a_process(file, "--watch")
     with one, other:
         wait_until(lambda: sum("Waiting" in path.read_text() for path in tmp_path.glob("errors-*")) == 2, "both")
@@ -360,13 +372,27 @@ def test_mistakes_are_named(file):
         assert message in result.output
 
 
+def test_the_seed_is_the_runs_and_only_scores_of_the_checkpoints_own_model_are_kept(tmp_path):
+    keys = {"model": {"name": f"{__name__}.Projected"}, **EVALUATED}
+    first = trained(write(tmp_path, stage("a", "2ba"), **keys), "seed=3")
+    file = write(tmp_path, stage("a", "2ba"), stage("b", "2ba"), **keys)
+    with pytest.warns(ResumeWarning):
+        second = trained(file, "seed=3", "model.scale=5", "allow_changes=[model]")
+    assert by_step(scored(file, "model.scale=5")) == second
+    with pytest.warns(ResumeWarning, match="so they are not kept"):
+        assert by_step(scored(file, "model.scale=5", "--checkpoint", 1)) != first
+    assert by_step(scored(file, "--checkpoint", 1)) == first
+    assert by_step(scored(file, "model.scale=5", "--checkpoint", "all")) == first | second
+    assert "Restore the saved values" in command("eval", file, "model.scale=7", "allow_changes=[model]").output
+
+
 def test_an_average_that_the_run_has_dropped_since_still_counts(tmp_path):
     file = write(tmp_path, stage("a", "4ba"), **EVALUATED)
     with pytest.raises(parts.Crash):
         train(file, watcher := Watcher(), parts.Log(crash_at=3), overrides=["algorithms=[ema]"])
     with pytest.warns(ResumeWarning):
         train(file, overrides=["allow_changes=[algorithms]"])
-    with pytest.warns(ResumeWarning, match="The run has allowed that"):
+    with pytest.warns(ResumeWarning, match="The run has changed that since"):
         assert by_step(scored(file, "--checkpoint", 1)) == logged_by_step(watcher.scores)
 
 

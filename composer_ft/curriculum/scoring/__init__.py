@@ -1,1 +1,1 @@
-"""``composer-ft eval``: ``follow`` picks checkpoints, ``restored`` brings one back, and ``scorer`` evaluates it."""
+"""``composer-ft eval``: ``run_scores`` picks checkpoints, ``restored`` brings one back, and ``scorer`` evaluates it."""

@@ -1,30 +1,23 @@
 """Digest all that decides a score besides the checkpoint, so that a kept score is used only while it holds."""
 
-import ast
-import contextlib
 import dataclasses
-import site
-import sys
-import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
-from composer.models import ComposerModel
+from composer.models import ComposerModel, HuggingFaceModel
 
 from composer_ft.curriculum.config.schema import Component, Curriculum, Stage
 from composer_ft.curriculum.config.source import Keys, Source
+from composer_ft.curriculum.scoring import own_code
 from composer_ft.curriculum.scoring.restored import build_algorithms
 from composer_ft.data.identity import describe_data, length_of
 from composer_ft.objects import fields
 from composer_ft.storage.manifest import checksum_of
 from composer_ft.torch_utils.equality import bytes_of
-
-_LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 
 
 def recipe_of(curriculum: Curriculum, model: ComposerModel, loader: Any) -> str:
@@ -35,7 +28,7 @@ def recipe_of(curriculum: Curriculum, model: ComposerModel, loader: Any) -> str:
             batches.update(part)
     metrics = model.get_metrics(is_train=False)
     modules = [type(part).__module__ for holder in (model, *metrics.values()) for part in holder.modules()]
-    code = _code_of([*modules, curriculum.model.name.rpartition(".")[0]])
+    code = own_code.digests_of([*modules, curriculum.model.name.rpartition(".")[0]])
     keys = curriculum.model_dump(include={"precision", "eval_subset_num_batches"})
     # On several ranks, a subset can reach further than the batches that were read.
     described = describe_data(loader, length_of(loader))["data"]
@@ -47,18 +40,25 @@ def code_of_algorithms(source: Source, curriculum: Curriculum, model: ComposerMo
     placed: dict[Keys, list[Component]] = {(): curriculum.algorithms}
     placed |= {("stages", index): stage.algorithms for index, stage in enumerate(curriculum.stages)}
     return {
-        component.name: _code_of([component.name.rpartition(".")[0], type(algorithm).__module__])
+        component.name: own_code.digests_of([component.name.rpartition(".")[0], type(algorithm).__module__])
         for at, components in placed.items()
         for component, algorithm in zip(components, build_algorithms(source, at, components, model), strict=True)
     }
 
 
-def settings_of(curriculum: Curriculum, stage: Stage, code: Mapping[str, list[str]]) -> str:
+def configuration_of(model: ComposerModel) -> str | None:
+    """That of a Hugging Face network, which comes from a file that no checkpoint describes."""
+    return model.config.to_json_string() if isinstance(model, HuggingFaceModel) else None
+
+
+def settings_of(curriculum: Curriculum, stage: Stage, code: Mapping[str, list[str]], configuration: str | None) -> str:
     """What may differ from stage to stage, or from machine to machine. Scores of other settings are comparable."""
     algorithms = [*curriculum.algorithms, *stage.algorithms]
     keys = curriculum.model_dump(include={"rank_invariant", "compile_config", "best_metric"})
     named = [[one.name, one.arguments, code[one.name]] for one in algorithms]
-    return checksum_of([repr([named, keys]), curriculum.microbatch_size_of(stage), torch.cuda.is_available()])
+    return checksum_of(
+        [repr([named, keys, configuration]), curriculum.microbatch_size_of(stage), torch.cuda.is_available()]
+    )
 
 
 def _parts_of(value: Any) -> Iterator[Any]:
@@ -78,14 +78,3 @@ def _parts_of(value: Any) -> Iterator[Any]:
         yield from _parts_of(fields.attributes_of(value))
     else:  # Any other object's text may hold its address.
         yield ascii(value if isinstance(value, str | bytes | int | float | np.generic) else type(value))
-
-
-def _code_of(modules: Iterable[str]) -> list[str]:
-    """Digest those of the modules that are the user's own, without their comments and their layout."""
-    digests = []
-    for name in sorted(set(modules)):
-        file = getattr(sys.modules.get(name), "__file__", None)
-        if file and not file.startswith(_LIBRARIES) and name.partition(".")[0] != "composer_ft":
-            with contextlib.suppress(OSError, SyntaxError, ValueError):
-                digests.append(checksum_of(ast.unparse(ast.parse(Path(file).read_bytes()))))
-    return digests

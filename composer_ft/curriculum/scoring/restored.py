@@ -22,6 +22,7 @@ from composer_ft.curriculum.config.source import Keys, Source
 from composer_ft.curriculum.dpo import DPO
 from composer_ft.curriculum.optimizers import build_optimizer
 from composer_ft.curriculum.plan import precision_of
+from composer_ft.curriculum.trained_with import has_only_weights
 from composer_ft.errors import SetupChangedError
 from composer_ft.ledger.records import Ledger
 from composer_ft.torch_utils.internals.caches import forget_models
@@ -36,7 +37,7 @@ def stage_of(curriculum: Curriculum, ledger: Ledger) -> Stage:
     """The stage that a checkpoint is in, with the loss that it was trained on. For a trunk's, a stand-in."""
     own = ledger.own_records
     stage = curriculum.stages[len(own) - 1] if own else curriculum.stages[0].model_copy(update={"algorithms": []})
-    loss = None if _has_only_weights(ledger) else ledger.records[-1].setup.get("algorithms", {}).get("loss")
+    loss = None if has_only_weights(ledger) else ledger.records[-1].setup.get("algorithms", {}).get("loss")
     return stage.model_copy(update={"loss": loss and Loss.model_validate_json(loss)})
 
 
@@ -80,8 +81,8 @@ def restored(
                         algorithm.apply(event, state, trainer.logger)
             objects.see_hooks(state.algorithms, objects.see_fit(state, ledger.inherited + index))
             objects.end_fit(lambda encoder: None)
-        _restore_model(trainer, objects, snapshot, title, _has_only_weights(ledger))
-        if not _has_only_weights(ledger):
+        _restore_model(trainer, objects, snapshot, title, has_only_weights(ledger))
+        if not has_only_weights(ledger):
             state.algorithms = [*state.algorithms, *_beside_the_files(state, stage, snapshot)]
             _restore_algorithms(state, objects, snapshot)
         with _on_the_clocks(state, ledger):
@@ -100,11 +101,6 @@ def _empty(state: State) -> None:
     state.callbacks = []
     state.batch = None
     state.outputs = []
-
-
-def _has_only_weights(ledger: Ledger) -> bool:
-    """Whether it is the copy that a branch with ``weights_only`` begins from, of which nothing else counts."""
-    return ledger.branch is not None and ledger.branch.weights_only and not ledger.own_records
 
 
 def build_algorithms(

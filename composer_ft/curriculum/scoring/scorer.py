@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from composer_ft.curriculum.data import Data
 from composer_ft.curriculum.evaluation import evaluators, is_higher_better
 from composer_ft.curriculum.plan import build_model
 from composer_ft.curriculum.scoring import recipes
+from composer_ft.curriculum.scoring.ranks import on_one_rank
 from composer_ft.curriculum.scoring.restored import restored, stage_of
 from composer_ft.data.implicit_state import ImplicitState
 from composer_ft.data.libraries import is_mosaic_stream
@@ -28,7 +29,6 @@ from composer_ft.ledger.records import Ledger
 from composer_ft.objects.fields import count_of
 from composer_ft.objects.graph import Graph
 from composer_ft.trainer import Trainer
-from composer_ft.utils.logging import log_info
 
 _PARAMETERS_WORTH_A_COLLECTION = 1_000_000
 
@@ -36,7 +36,9 @@ _PARAMETERS_WORTH_A_COLLECTION = 1_000_000
 class Scorer:
     """Holds the evaluation sets of one version of a file. It builds no training data."""
 
-    def __init__(self, source: Source, curriculum: Curriculum, edition: int) -> None:
+    def __init__(self, source: Source, curriculum: Curriculum, edition: int, say: Callable[[str], None]) -> None:
+        """``say`` logs a line, unless it has already."""
+        self._say = say
         self._source = source
         self._curriculum = curriculum
         self._edition = edition
@@ -50,7 +52,7 @@ class Scorer:
         self._loaders = {name: data.eval_loader(name) for name in curriculum.all_eval_datasets()}
         self._states = {name: ImplicitState(Graph(), torch.device("cpu")) for name in self._loaders}
         self._code = recipes.code_of_algorithms(source, curriculum, model)
-        self._said: set[str] = set()
+        self._configuration = recipes.configuration_of(model)
         self.recipes: dict[str, str] = {}
         """By evaluation set."""
         for name, loader in self._loaders.items():
@@ -58,7 +60,7 @@ class Scorer:
             with self._from_its_start(name):
                 self.recipes[name] = recipes.recipe_of(curriculum, model, loader)
             for note in data.notes[name]:
-                log_info(f"Dataset {name}: {note}")
+                say(f"Dataset {name}: {note}")
         self.rises = {
             f"{dataset}/{name}": is_higher_better(name, metric)
             for dataset in self._loaders
@@ -69,7 +71,9 @@ class Scorer:
             self.rises[curriculum.best_metric] = curriculum.best_mode == "max"
 
     def settings_for(self, ledger: Ledger) -> str:
-        return recipes.settings_of(self._curriculum, stage_of(self._curriculum, ledger), self._code)
+        return recipes.settings_of(
+            self._curriculum, stage_of(self._curriculum, ledger), self._code, self._configuration
+        )
 
     def scores(
         self, ledger: Ledger, snapshot: Snapshot, title: str, datasets: Sequence[str]
@@ -91,19 +95,20 @@ class Scorer:
                 f"{self._source.path}: the pretrained weights are not those that the adapters were trained on."
             )
         ranks = max(len(snapshot.ranks), 1)
-        curriculum, stage = _on_one_rank(self._curriculum, stage_of(self._curriculum, ledger), ranks)
+        stage = stage_of(self._curriculum, ledger)
         with restored(self._source, self._curriculum, model, ledger, snapshot, title) as trainer:
             for name in datasets:
-                yield name, self._evaluate(trainer, curriculum, stage, name)
+                yield name, self._evaluate(trainer, stage, name, ranks)
 
     def _new_model(self) -> ComposerModel:
         model = self._unused_model
         self._unused_model = None
         return build_model(self._source, self._curriculum, self._edition)[0] if model is None else model
 
-    def _evaluate(self, trainer: Trainer, curriculum: Curriculum, stage: Stage, name: str) -> dict[str, float]:
+    def _evaluate(self, trainer: Trainer, stage: Stage, name: str, ranks: int) -> dict[str, float]:
         state = trainer.state
-        loader = self._loaders[name]
+        batch = state.timestamp.batch.value
+        curriculum, stage, loader = on_one_rank(self._curriculum, stage, self._loaders[name], ranks, batch)
         model: Any = state.model
         if isinstance(model, Model):
             with get_precision_context(state.precision, state.precision_config):
@@ -117,9 +122,8 @@ class Scorer:
             value: Any = state.eval_metric_values[metric]
             if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1):
                 values[metric] = float(value)
-            elif metric not in self._said:
-                self._said.add(metric)
-                log_info(f"{metric} is left out, as it is not one number.")
+            else:
+                self._say(f"{metric} is left out, as it is not one number.")
         return values
 
     def _from_its_start(self, name: str) -> contextlib.AbstractContextManager[None]:
@@ -137,15 +141,3 @@ def _with_own_caches(curriculum: Curriculum, folder: str) -> Curriculum:
         if curriculum.kind_of(name) == "streaming" and component.arguments.get("remote"):
             datasets[name] = Component.of(component.name, **component.arguments | {"local": f"{folder}/{number}"})
     return curriculum.model_copy(update={"datasets": datasets})
-
-
-def _on_one_rank(curriculum: Curriculum, stage: Stage, ranks: int) -> tuple[Curriculum, Stage]:
-    """The settings under which one rank evaluates all that ``ranks`` did, in passes no larger than theirs."""
-    microbatch = curriculum.microbatch_size_of(stage)
-    if microbatch is None or (microbatch == "auto" and not torch.cuda.is_available()):
-        microbatch = -(-curriculum.global_train_batch_size // ranks) if ranks > 1 else None
-    subset = curriculum.eval_subset_num_batches
-    if subset and curriculum.device_eval_batch_size:
-        subset *= ranks
-    size = {"device_train_microbatch_size": microbatch}
-    return curriculum.model_copy(update={**size, "eval_subset_num_batches": subset}), stage.model_copy(update=size)
