@@ -34,7 +34,7 @@ RUNS: dict[str, tuple[dict[str, Any], int, list[tuple[str, ...]]]] = {
     "float32": ({}, 1, [("out.safetensors",), ("out",), ("out", "--dtype", "bfloat16")]),
     "bfloat16": ({"dtype": "bfloat16"}, 1, [("out.safetensors",), ("out",)]),
     "sharded on 2 ranks": ({}, 2, [("out.safetensors",), ("out",)]),
-    "LoRA": ({"lora": LORA}, 1, [("out",), ("out", "--adapter")]),
+    "LoRA": ({"lora": LORA}, 1, [("out",), ("adapter", "--adapter")]),
 }
 """The model's arguments, the number of ranks, and the exports."""
 

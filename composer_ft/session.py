@@ -355,8 +355,8 @@ class Session:
                 if self.monitor.has_stepped:
                     self._stop_if_asked()
         except Exception as error:
-            if self.monitor.has_stepped:
-                self._progress.show_failure(state.batch, error)
+            if self.monitor.has_stepped or state.open_step is not None:
+                self._progress.show_failure(state.batch, state.open_step, error)
             is_from_a_save = isinstance(error, CheckpointError | DivergedError)
             if self.saves_on_exception and self.monitor.has_stepped and not is_from_a_save:
                 outcome = f"save_on_exception {self._save_last_step()}"

@@ -83,10 +83,11 @@ class ProgressLog:
         after = duration(time.monotonic() - self._began)
         self._say(f"Finished {self._title} at step {_step_of(record):,}{early}, after {after} in this attempt.")
 
-    def show_failure(self, batch: int, error: Exception) -> None:
+    def show_failure(self, batch: int, open_step: int | None, error: Exception) -> None:
         """Name the step, which no traceback does. Any rank does so, on a terminal too."""
-        # Those errors are of no step, or name an earlier one themselves.
-        hint = "" if isinstance(error, ResumeError) else batch_hint(batch + self._offset, " To see that batch:")
+        hint = ""
+        if open_step is not None and not isinstance(error, ResumeError):  # Those name an earlier step, if any.
+            hint = batch_hint(open_step + self._offset, " To see the step's samples:")
         _log.error("%s", printable(f"{type(error).__name__} in {self._title}, with the clock at {batch}ba.{hint}"))
 
     def _say(self, line: str) -> None:

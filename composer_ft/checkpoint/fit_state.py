@@ -30,6 +30,9 @@ class GuardView(NamedTuple):
 class FitState(Protocol):
     """A live view of the model, the optimizer and the clock of one trainer."""
 
+    open_step: int | None
+    """``batch`` as it was when the step began that is being read or trained. None between steps."""
+
     @property
     def batch(self) -> int:
         """The number of batches that the trainer has completed."""

@@ -150,7 +150,8 @@ class DataPosition:
         problems = []
         if "data" not in changed:  # Other data must not get the old sampler's order.
             problems = self._implicit.set_state(state["held"])
-            if gone := [key.removeprefix(self._prefix) for key in self._implicit.unbuilt(state["held"], self._prefix)]:
+            gone = [key.removeprefix(self._prefix) for key in self._implicit.unbuilt(state["held"], self._prefix)]
+            if gone and not isinstance(self.cursor, FinishedCursor):  # A finished stage's data is never built.
                 log_info(f"The script no longer builds these, so their saved state is left out: {first_few(gone)}.")
         self._implicit.keep_unbuilt(state["held"], self._carried)
         self._left = dict(state["left"])

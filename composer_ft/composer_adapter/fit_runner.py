@@ -115,6 +115,7 @@ class FitRunner:
         Raises:
             Rewind: The trainer is to call ``fit()`` again, which then resumes from an earlier checkpoint.
         """
+        self.fit_state.open_step = None
         with self._session.fit(self.fit_state):
             try:
                 self._follow_the_ledger(trainer, self._plan(name, more_setup), train)
@@ -325,7 +326,11 @@ class FitRunner:
         if self._in_eval_mode is not None:
             payload.restore_modes(self._state, self._in_eval_mode)
             self._in_eval_mode = None
-        if event is Event.AFTER_DATALOADER:
+        if event is Event.BEFORE_DATALOADER:
+            self.fit_state.open_step = self.fit_state.batch
+        elif event is Event.EPOCH_END:  # The loader had no further batch.
+            self.fit_state.open_step = None
+        elif event is Event.AFTER_DATALOADER:
             self._session.see_batch(self._steps.batch_to_fingerprint())
         elif event is Event.FIT_END and self._state.evaluators:
             self._before_evaluation(event, [])
@@ -344,6 +349,7 @@ class FitRunner:
             self._is_within_a_step = False
             self._guard.after_train_batch()
         elif event is Event.BATCH_END:
+            self.fit_state.open_step = None
             session.end_step()
             if self._guard.after_step():
                 session.policy.request(SaveReason.REWIND_POINT)

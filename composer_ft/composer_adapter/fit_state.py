@@ -43,6 +43,7 @@ class ComposerFitState:
         self.data = DataPosition(tracker.rules.allowed, self.objects.graph, self.objects.device)
         self.scores = Scores(state, best_metric)
         self.guard = Guard(state, can_rewind=attempt is not None)
+        self.open_step: int | None = None
         self._state = state
         self._tracker = tracker
         self._wants_invariance = wants_invariance

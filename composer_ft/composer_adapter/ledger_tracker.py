@@ -40,6 +40,8 @@ from composer_ft.utils.logging import first_few, log_info, warn
 _OF_THE_TRUNK = (
     "With its max_duration, this is the trunk's fit. To begin a new one here, give fit() a duration instead."
 )
+_STEPS_OF_A_SPENT_SCHEDULE = 3
+"""A warm-up or a decay has fewer at a learning rate of 0."""
 _MOVE_THE_DATA = {"batch_size", "data", "workers"}
 
 
@@ -110,8 +112,8 @@ class LedgerTracker:
         self._last_loader: Iterable[Any] | None = None
         self._loader_label: str | None = None
         self._is_setting_first_lr = False
-        self._spent_schedulers: list[Any] = []
-        """Those of a branch's constructor, if the trunk has left them at a learning rate of 0."""
+        self._steps_at_rate_zero = 0
+        """How many of a branch's steps in a row have left every learning rate at 0."""
         self._readings: dict[str, tuple[tuple[Any, ...], Reading]] = {}
         self._real_limits: tuple[Time, Time] | None = None
         """The ``max_duration`` and the ``dataloader_len`` that ``reenter_last_epoch`` has replaced."""
@@ -234,7 +236,6 @@ class LedgerTracker:
         self.finish(state, record, has_weights)
         self.phase = Phase.BETWEEN_FITS
         self._last_loader = data
-        self._spent_schedulers = [] if any(_learning_rates(state)) else list(state.schedulers)
         self._schedule = ResumedSchedule()  # What a branch changes is no allowed change, and needs no warning.
 
     def note_trunks_weights(self, are_loaded: bool) -> None:
@@ -263,9 +264,9 @@ class LedgerTracker:
         state.max_duration = to_time(record.stop_at)
         self.progress = Progress.of(state)
         curve = functools.partial(self._factors, state)
+        self._steps_at_rate_zero = 0
         if plan.action is Action.START:
             self._set_first_learning_rate(state)
-            self._warn_of_a_spent_schedule(state)
         else:
             self._schedule.restore(state, plan, self.call, curve)
         self.progress = Progress.of(state)
@@ -275,6 +276,8 @@ class LedgerTracker:
         """Follow a batch or an epoch that has just ended, and stop a fit that has used up the budget."""
         if was_batch:
             self._last_step = state.previous_timestamp
+        if was_batch and self.ledger.inherited:
+            self._warn_of_a_spent_schedule(state)
         self.progress = Progress.of(state)
         total = self.ledger.budget
         record = self.record
@@ -488,12 +491,14 @@ class LedgerTracker:
             self._is_setting_first_lr = False
 
     def _warn_of_a_spent_schedule(self, state: State) -> None:
-        spent = self._spent_schedulers
-        self._spent_schedulers = []
-        if spent and state.schedulers == spent and not any(_learning_rates(state)):
+        """It watches the rates, as a scheduler of any kind may end at any step."""
+        is_zero = all(rate == 0 for rate in _learning_rates(state))
+        self._steps_at_rate_zero = self._steps_at_rate_zero + 1 if is_zero else 0
+        if self._steps_at_rate_zero == _STEPS_OF_A_SPENT_SCHEDULE:
             warn(
-                f"The trunk has run its schedule down to a learning rate of 0, and {self.record.title(self.position)} "
-                "continues that. Pass schedulers= to fit(), such as over_fit(...), for a new curve."
+                f"The branch trains {self.record.title(self.position)} at a learning rate of 0. A schedule may have "
+                "run down, as it counts the trunk's steps too. For a new curve, give the stage a scheduler, or pass "
+                "schedulers=over_fit(...) to fit()."
             )
 
     def _factors(self, state: State, record: FitRecord, moment: Stamp) -> list[float]:

@@ -67,8 +67,13 @@ def other_datasets(curriculum: Curriculum, ledger: Ledger) -> list[str]:
     return [name for name, text in edits.describe_datasets(curriculum).items() if trunks.get(name, text) != text]
 
 
-def surprises(curriculum: Curriculum, ledger: Ledger, lengths: Mapping[str, int | None]) -> Iterator[str]:
-    """Warn a branch that has yet to train of what it does not take over. ``lengths`` are those of its datasets."""
+def surprises(
+    curriculum: Curriculum, ledger: Ledger, lengths: Mapping[str, int | None], new_passes: Mapping[str, str]
+) -> Iterator[str]:
+    """Warn a branch that has yet to train of what it does not take over.
+
+    ``lengths`` are those of its datasets, and ``new_passes`` has the stage in which one begins its order anew.
+    """
     if ledger.branch is None or ledger.own_records:
         return
     saved = json.loads(ledger.branch.model.get("model", "{}"))
@@ -76,7 +81,7 @@ def surprises(curriculum: Curriculum, ledger: Ledger, lengths: Mapping[str, int 
         yield f"The trunk's adapters were trained under lora: {json.dumps(saved['lora'])}. Other settings rescale them."
     if not ledger.inherited:
         return
-    yield from _repeated_data(curriculum, ledger, lengths)
+    yield from _repeated_data(curriculum, ledger, lengths, new_passes)
     first = curriculum.stages[0]
     switched = [record for record in ledger.records if edits.has_own_optimizer(record)]
     if switched and first.optimizer is None and not edits.has_optimizer(switched[-1], curriculum.optimizer):
@@ -90,7 +95,9 @@ def surprises(curriculum: Curriculum, ledger: Ledger, lengths: Mapping[str, int 
         yield f"The trunk has ended a stage {first.name} by then. The branch's is a new one, which trains after that."
 
 
-def _repeated_data(curriculum: Curriculum, ledger: Ledger, lengths: Mapping[str, int | None]) -> Iterator[str]:
+def _repeated_data(
+    curriculum: Curriculum, ledger: Ledger, lengths: Mapping[str, int | None], new_passes: Mapping[str, str]
+) -> Iterator[str]:
     trunks = _datasets_of_the_trunk(ledger)
     saved_lengths = {name: length for record in ledger.records for name, length in edits.saved_lengths(record).items()}
     described = edits.describe_datasets(curriculum)
@@ -104,6 +111,12 @@ def _repeated_data(curriculum: Curriculum, ledger: Ledger, lengths: Mapping[str,
             yield (
                 f"Dataset {name} has {length:,} samples, and had {saved_lengths[name]:,} in the trunk, as under "
                 "another max_seq_len. So it begins in a new order, and may repeat what the trunk has seen."
+            )
+        elif name in new_passes:
+            yield (
+                f"Stage {new_passes[name]} begins a new pass over dataset {name}, which the trunk left within one, so "
+                "it may repeat samples. A duration in ep asks for that. Shards continue only from mixture to mixture, "
+                "and any stream from the trunk's last stage to a first one with the same data and batch size."
             )
     if curriculum.seed != ledger.seed and lengths.keys() & trunks.keys():
         yield f"The trunk's seed is {ledger.seed}. Under {curriculum.seed} the data has a new order, and may repeat."

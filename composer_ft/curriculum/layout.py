@@ -1,6 +1,6 @@
 """How each stage of a curriculum reads its data. This needs no model, so ``batch`` shares it with ``run``."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,6 +96,25 @@ class Layout:
         titles = [[self.data.title(name, one.max_seq_len) for name in one.data] for one in (before, stage)]
         is_alike = before.data == stage.data and titles[0] == titles[1] and size_of(before) == size_of(stage)
         return is_alike and not stage.is_mixture
+
+    def passes_begun_anew(self) -> Iterator[tuple[str, str]]:
+        """Yield each dataset that the trunk left within a pass and that begins another, with the stage that does."""
+        trunks = self.ledger.records[: self.ledger.inherited]
+        left_by = {name: record for record in trunks for name in edits.datasets_of(record)}
+        for index, stage in enumerate(self._as_trained):
+            for name in stage.data:
+                if (record := left_by.pop(name, None)) is None or (index == 0 and self.continues_epoch(0)):
+                    continue
+                if sources.was_a_mixture(record):
+                    is_continued = stage.is_mixture
+                elif self.curriculum.kind_of(name) == "hf" and self.curriculum.is_a_built_in_stream(name):
+                    is_continued = True
+                else:
+                    is_counted = editions.continues_sources(self.edition) and sources.plain_use(record) is not None
+                    is_whole = record.now.batch_in_epoch in (0, record.epoch_length)
+                    is_continued = is_whole or (stage.is_mixture and is_counted)
+                if not is_continued:
+                    yield name, stage.name
 
     def _continues_a_source(self, stage: Stage, before: Sequence[Stage]) -> bool:
         """Whether a stage on one dataset takes up a pass that those ``before`` it, as they train, have left open."""

@@ -84,7 +84,9 @@ class Plan:
         self.data = Data(source, curriculum, self.context)
         self._unit = unit_of(curriculum.scheduler)
         self.follow(ledger)
-        for message in branch.surprises(curriculum, ledger, self._first_lengths()):
+        for message in branch.surprises(
+            curriculum, ledger, self._first_lengths(), dict(self.layout.passes_begun_anew())
+        ):
             warn(message)
 
         self.scheduler = self._run_scheduler()

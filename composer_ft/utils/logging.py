@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from composer_ft.errors import ResumeWarning
 
 # All but the tab and the newline; what reverses the direction of text; and the bytes of a file name that are no UTF-8.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def escape_controls(text: str) -> str:

@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 import torch
+from composer.core import Callback
 
 from tests import parts
 from tests.curriculum.files import command, stage, write
@@ -56,3 +57,38 @@ def test_a_step_is_a_count_of_batches(tmp_path, step):
     result = command("batch", write(tmp_path, stage("a", "5ba")), "--step", step)
     assert result.exit_code == 2
     assert "a number of batches from 0 on" in result.stderr
+
+
+class Torn(parts.Numbered):
+    def __getitem__(self, index):
+        if index == 7:
+            raise OSError("The file is torn.")
+        return super().__getitem__(index)
+
+
+class FailsLate(Callback):
+    def batch_end(self, state, logger):
+        if state.timestamp.batch == 3:
+            raise OSError
+
+
+def hints_of(caplog, file):
+    caplog.clear()
+    with pytest.raises(OSError):
+        command("run", file)
+    (line,) = (line for line in caplog.messages if line.startswith("OSError in"))
+    return shlex.split(line.partition("composer-ft ")[2])
+
+
+def test_a_sample_that_cannot_be_read_is_named_at_each_restart(tmp_path, caplog):
+    file = write(tmp_path, stage("a", "5ba"), datasets={"a": f"{__name__}.Torn"}, save_interval="1ba")
+    arguments = hints_of(caplog, file)
+    assert hints_of(caplog, file) == arguments
+    assert 'a, index 7\n  error: "OSError: The file is torn."' in command(*arguments).stdout
+
+
+def test_only_an_error_within_a_step_blames_a_batch(tmp_path, caplog):
+    sets = {"a": "tests.parts.Numbered", "torn": f"{__name__}.Torn"}
+    assert not hints_of(caplog, write(tmp_path, stage("a", "1ep"), datasets=sets, eval_datasets=["torn"]))
+    file = write(tmp_path, stage("a", "5ba"), callbacks=[f"{__name__}.FailsLate"], save_folder=str(tmp_path / "late"))
+    assert hints_of(caplog, file)[-2:] == ["--step", "2"]

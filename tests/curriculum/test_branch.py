@@ -138,6 +138,27 @@ def test_a_stages_optimizer_that_the_branch_lacks_gets_a_warning(tmp_path):
     assert logged(branch_of(tmp_path, {}, stage("a", "1ba"), optimizer=own)).rates == [0.001]
 
 
+def test_a_schedule_that_runs_down_within_the_branch_gets_a_warning(tmp_path):
+    decay = DECAY | {"t_max": "4ba"}
+    trunk_of(tmp_path, stage("a", "2ba"), scheduler=decay)
+    with pytest.warns(ResumeWarning, match="at a learning rate of 0"):
+        train(branch_of(tmp_path, {}, stage("a", "8ba"), scheduler=decay))
+    train(branch_of(tmp_path, {}, stage("a", "8ba", scheduler=DECAY), name="anew", scheduler=decay))
+
+
+@pytest.mark.parametrize(
+    ("trunks", "branchs"),
+    [
+        (stage("stream", "1ba"), stage("stream", "1ba", global_train_batch_size=2)),
+        (stage(MIXED, "1ba"), stage("a", "1ep")),
+    ],
+)
+def test_a_new_pass_over_what_the_trunk_left_within_one_gets_a_warning(tmp_path, trunks, branchs):
+    trunk_of(tmp_path, trunks)
+    with pytest.warns(ResumeWarning, match="begins a new pass over dataset"):
+        command("plan", branch_of(tmp_path, {}, branchs))
+
+
 def test_the_origin_is_fixed_at_the_first_start_and_the_trunk_is_then_not_needed(tmp_path):
     trunk = write(place(tmp_path, "trunk"), stage("a", "8ba"), save_num_checkpoints_to_keep=1)
     file = branch_of(tmp_path, {}, stage("b", "3ba"))

@@ -55,6 +55,7 @@ def test_other_adapter_settings_and_another_length_get_a_warning(tmp_path, llama
             command("plan", file, *as_branch(tmp_path, {}, stage("prose", "1ba")), override)
 
 
+@pytest.mark.filterwarnings("ignore:.*a new pass over dataset shards")  # After another stage, as in the trunk.
 @pytest.mark.parametrize("source", ["stream", "shards"])
 def test_a_stream_goes_on_where_the_trunk_left_it(tmp_path, llama, source):
     rows = [{"text": f"Row number {number} says this. " * 4} for number in range(60)]

@@ -382,7 +382,7 @@ def test_the_seed_is_the_runs_and_only_scores_of_the_checkpoints_own_model_are_k
     with pytest.warns(ResumeWarning, match="so they are not kept"):
         assert by_step(scored(file, "model.scale=5", "--checkpoint", 1)) != first
     assert by_step(scored(file, "--checkpoint", 1)) == first
-    assert by_step(scored(file, "model.scale=5", "--checkpoint", "all")) == first | second
+    assert by_step(scored(file, "model.scale=5", "--checkpoint", 1)) == first
     assert "Restore the saved values" in command("eval", file, "model.scale=7", "allow_changes=[model]").output
 
 

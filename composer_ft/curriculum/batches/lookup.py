@@ -9,8 +9,8 @@ from torch.utils.data import IterableDataset, default_collate
 
 from composer_ft.curriculum import editions
 from composer_ft.curriculum.batches import fate, seeking, streams
-from composer_ft.curriculum.batches.changes import differences, segment_at, segments_of
-from composer_ft.curriculum.batches.samples import Drawn, Sample, describe
+from composer_ft.curriculum.batches.changes import OF_THE_DATA, differences, segment_at, segments_of
+from composer_ft.curriculum.batches.samples import Drawn, Sample, describe, described_error
 from composer_ft.curriculum.batches.timeline import Place, Timeline, other_data
 from composer_ft.curriculum.batches.weightless import context_of
 from composer_ft.curriculum.branch import starting_ledger, with_its_seed
@@ -22,6 +22,7 @@ from composer_ft.curriculum.data import Data
 from composer_ft.curriculum.layout import Layout
 from composer_ft.errors import CurriculumError
 from composer_ft.ledger.records import Ledger
+from composer_ft.utils.logging import log_info
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ def look_up(source: Source, curriculum: Curriculum, step: int) -> Step:
     """Find the step that begins when the run's clock reads ``step`` batches, or raise a ``CurriculumError``."""
     ledger = starting_ledger(source, curriculum)
     _refuse_the_trunks(ledger, step)
+    if not ledger.own_records:  # The folder may be mistyped, and then nothing would show other values than the run's.
+        log_info(f"{curriculum.save_folder} has saved no step, so this goes by the file.")
     curriculum = with_its_seed(curriculum, ledger)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         context = replace(context_of(source, curriculum, editions.edition_of(ledger)), scratch=Path(scratch))
@@ -51,14 +54,15 @@ def look_up(source: Source, curriculum: Curriculum, step: int) -> Step:
 def _step(layout: Layout, context: Context, step: int) -> Step:
     timeline = Timeline(layout)
     place = timeline.place_of(step)
-    if changes := differences(segment_at(segments_of(place.record), place.batch).setup, place.setup):
+    keys = (*OF_THE_DATA, "model")  # The model has the tokenizer, and says how long a sample is.
+    if changes := differences(segment_at(segments_of(place.record, keys), place.batch).setup, place.setup, keys):
         raise other_data(layout, place.index, changes, f"To see step {step:,}, give the saved values, as KEY=VALUE.")
     notes = list(fate.doubts(layout, place))
     is_stream = isinstance(place.planned.loader.dataset, IterableDataset)
     drawn = streams.read(layout, place, context.max_seq_len, notes) if is_stream else seeking.read(layout, place)
     skipped = fate.why_skipped(layout, timeline, place, notes)
     stage = place.planned.stage
-    samples = _described(context, place, drawn)
+    samples = _described(context, place, drawn, notes)
     return Step(step, stage.name, place.batch - place.record.start.batch, stage.is_dpo, skipped, notes, samples)
 
 
@@ -71,11 +75,15 @@ def _refuse_the_trunks(ledger: Ledger, step: int) -> None:
         )
 
 
-def _described(context: Context, place: Place, drawn: list[Drawn]) -> list[Sample]:
+def _described(context: Context, place: Place, drawn: list[Drawn], notes: list[str]) -> list[Sample]:
     collate = place.planned.loader.collate_fn
     values: list[Any] = [sample.value for sample in drawn]
-    if collate is not default_collate:  # That one only stacks them.
+    try:
         batch = collate(values)
-        values = [{key: column[number] for key, column in batch.items()} for number in range(len(drawn))]
+    except Exception as error:  # It may be the very reason for asking.
+        notes.append(f"These samples make no batch, so they are shown as they were read. {described_error(error)}")
+    else:
+        if collate is not default_collate:  # That one only stacks them.
+            values = [{key: column[number] for key, column in batch.items()} for number in range(len(drawn))]
     predicts_next = isinstance(collate, ForLanguage) or context.loss_is_per_token
     return [describe(sample, value, context, predicts_next) for sample, value in zip(drawn, values, strict=True)]

@@ -93,6 +93,10 @@ def describe(drawn: Drawn, value: Any, context: Context, predicts_next: bool) ->
     return Sample(drawn, sequences, {key: _listed(tensor) for key, tensor in columns.items()}, values)
 
 
+def described_error(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
 def _fields_of(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return {str(key): field for key, field in value.items()}

@@ -1,6 +1,6 @@
 """Go straight to a step of a map-style dataset or a mixture, with the loader and the cursor that training uses."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fractions import Fraction
 from itertools import pairwise
@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from composer_ft.curriculum import editions, sources
 from composer_ft.curriculum.batches.changes import Segment, batch_size_in, differences, segments_of
-from composer_ft.curriculum.batches.samples import Drawn
+from composer_ft.curriculum.batches.samples import Drawn, described_error
 from composer_ft.curriculum.batches.timeline import Place, moved
 from composer_ft.curriculum.components.origins import HasOrigins
 from composer_ft.curriculum.layout import Layout
@@ -41,6 +41,22 @@ class _Whereabouts(Dataset[Drawn]):
         return Drawn(self._name, index, origins, None)
 
 
+class _Errors(Dataset[Any]):
+    """Stands in for a dataset, and gives the error in the place of a sample that cannot be read."""
+
+    def __init__(self, name: str, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            return self._dataset[index]
+        except Exception as error:
+            return {"error": described_error(error)}
+
+
 def moment_of(place: Place) -> Stamp:
     """The clock at the step. It is counted from whichever end of the stage's record has the step's configuration."""
     record = place.record
@@ -53,8 +69,16 @@ def read(layout: Layout, place: Place) -> list[Drawn]:
     _require_the_epoch(place)
     planned = place.planned
     progress = _progress(layout, place) if planned.stage.is_mixture else None
-    loaders = (layout.data.train_loader(planned.stage, planned.shape, wrap) for wrap in (_Whereabouts, None))
-    found, values = (_batch_of(loader, place, progress, layout.curriculum.rank_invariant) for loader in loaders)
+
+    def batch(wrap: Callable[[str, Any], Any] | None) -> list[Any]:
+        loader = layout.data.train_loader(planned.stage, planned.shape, wrap)
+        return _batch_of(loader, place, progress, layout.curriculum.rank_invariant)
+
+    found = batch(_Whereabouts)
+    try:
+        values = batch(None)
+    except Exception:  # It may be the very reason for asking.
+        values = batch(_Errors)
     return [replace(drawn, value=value) for drawn, value in zip(found, values, strict=True)]
 
 

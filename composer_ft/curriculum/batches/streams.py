@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from composer_ft.curriculum import edits
-from composer_ft.curriculum.batches.changes import batch_size_in, differences, segments_of
+from composer_ft.curriculum.batches.changes import OF_THE_DATA, batch_size_in, differences, segments_of
 from composer_ft.curriculum.batches.samples import Drawn
 from composer_ft.curriculum.batches.timeline import Place
 from composer_ft.curriculum.layout import Layout
@@ -35,10 +35,12 @@ def read(layout: Layout, place: Place, usual_length: int | None, notes: list[str
         )
     records = [*(record for record in place.earlier if name in edits.datasets_of(record)), place.record]
     for record in records:
-        changes = differences(record.setup, place.setup, ["data"])
+        changes = differences(record.setup, place.setup, ["data", "model"])
         is_cut_otherwise = edits.own_length_of(record) != place.planned.stage.max_seq_len
-        if len(segments_of(record)) > 1 or len(changes) > is_cut_otherwise:
-            raise _refusal(layout, name, f"it has changed since stage {record.name} began, so its position is lost")
+        if len(segments_of(record, (*OF_THE_DATA, "model"))) > 1 or len(changes) > is_cut_otherwise:
+            raise _refusal(
+                layout, name, f"it or the model has changed since stage {record.name} began, so its position is lost"
+            )
     known = [record.setup.get("world_size", {}).get("world size") for record in (*place.earlier, place.record)]
     ranks = next(filter(None, reversed(known)), 1)
     if is_mosaic_stream(place.planned.loader.dataset):

@@ -122,7 +122,7 @@ class Timeline:
 
 
 def other_data(layout: Layout, index: int, changes: list[Change], fix: str) -> CurriculumError:
-    cause = f"the run has trained this stage on other data than the file has now.\n{side_by_side(changes)}\n{fix}"
+    cause = f"the run has trained this stage with other values than the file has now.\n{side_by_side(changes)}\n{fix}"
     return layout.source.error(("stages", index), cause)
 
 

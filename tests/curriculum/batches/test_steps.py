@@ -110,9 +110,9 @@ def test_a_change_within_a_stage_is_followed_and_never_hidden(tmp_path, data, ch
         new = received(file, change).inputs
     assert min(new) == 6
     assert shown(file, new, change) == new
-    assert "other data than the file has now" in refusal(file, 5, change)
+    assert "other values than the file has now" in refusal(file, 5, change)
     assert shown(file, [0, 5]) == {0: old[0], 5: old[5]}
-    assert "other data than the file has now" in refusal(file, 6)
+    assert "other values than the file has now" in refusal(file, 6)
 
 
 @pytest.mark.parametrize(

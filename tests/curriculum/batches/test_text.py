@@ -157,6 +157,15 @@ def test_a_stream_is_read_up_to_the_step(tmp_path, llama, workers):
         check_rows(tmp_path, sample)
 
 
+def test_no_step_is_shown_under_another_model_than_it_or_its_stream_had(tmp_path, llama):
+    jsonl(tmp_path / "notes.jsonl", NOTES)
+    first = received(curriculum(tmp_path, llama, stage("stream", "1ba"), sets=STREAM)).inputs
+    file = curriculum(tmp_path, llama, stage("stream", "1ba"), stage("stream", "1ba"), sets=STREAM)
+    assert "give the saved values" in refusal(file, 0, "model.max_seq_len=32")
+    assert "it or the model has changed since stage s0" in refusal(file, 1, "model.max_seq_len=32")
+    assert shown(file, [0]) == first
+
+
 @pytest.mark.slow
 def test_a_stream_is_dealt_to_the_ranks_that_the_run_has(tmp_path, llama):
     jsonl(tmp_path / "notes.jsonl", NOTES * 2)
