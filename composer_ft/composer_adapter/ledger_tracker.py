@@ -17,6 +17,7 @@ from composer_ft.composer_adapter.fit_config.setting_watch import SettingWatch
 from composer_ft.composer_adapter.internals.timing import iteration_length
 from composer_ft.composer_adapter.own_callbacks import OwnCallback
 from composer_ft.composer_adapter.resumed_schedule import ResumedSchedule
+from composer_ft.composer_adapter.spent_schedule import SpentSchedule
 from composer_ft.data.cursors.finished import FinishedData
 from composer_ft.data.identity import global_batch_size, is_same_for_any_ranks
 from composer_ft.data.position import is_same_pass
@@ -40,8 +41,6 @@ from composer_ft.utils.logging import first_few, log_info, warn
 _OF_THE_TRUNK = (
     "With its max_duration, this is the trunk's fit. To begin a new one here, give fit() a duration instead."
 )
-_STEPS_OF_A_SPENT_SCHEDULE = 3
-"""A warm-up or a decay has fewer at a learning rate of 0."""
 _MOVE_THE_DATA = {"batch_size", "data", "workers"}
 
 
@@ -112,8 +111,7 @@ class LedgerTracker:
         self._last_loader: Iterable[Any] | None = None
         self._loader_label: str | None = None
         self._is_setting_first_lr = False
-        self._steps_at_rate_zero = 0
-        """How many of a branch's steps in a row have left every learning rate at 0."""
+        self._spent_schedule: SpentSchedule | None = None
         self._readings: dict[str, tuple[tuple[Any, ...], Reading]] = {}
         self._real_limits: tuple[Time, Time] | None = None
         """The ``max_duration`` and the ``dataloader_len`` that ``reenter_last_epoch`` has replaced."""
@@ -264,7 +262,7 @@ class LedgerTracker:
         state.max_duration = to_time(record.stop_at)
         self.progress = Progress.of(state)
         curve = functools.partial(self._factors, state)
-        self._steps_at_rate_zero = 0
+        self._spent_schedule = SpentSchedule(record.title(self.position)) if self.ledger.inherited else None
         if plan.action is Action.START:
             self._set_first_learning_rate(state)
         else:
@@ -276,8 +274,8 @@ class LedgerTracker:
         """Follow a batch or an epoch that has just ended, and stop a fit that has used up the budget."""
         if was_batch:
             self._last_step = state.previous_timestamp
-        if was_batch and self.ledger.inherited:
-            self._warn_of_a_spent_schedule(state)
+        if was_batch and self._spent_schedule is not None:
+            self._spent_schedule.after_step(state)
         self.progress = Progress.of(state)
         total = self.ledger.budget
         record = self.record
@@ -490,17 +488,6 @@ class LedgerTracker:
         finally:
             self._is_setting_first_lr = False
 
-    def _warn_of_a_spent_schedule(self, state: State) -> None:
-        """It watches the rates, as a scheduler of any kind may end at any step."""
-        is_zero = all(rate == 0 for rate in _learning_rates(state))
-        self._steps_at_rate_zero = self._steps_at_rate_zero + 1 if is_zero else 0
-        if self._steps_at_rate_zero == _STEPS_OF_A_SPENT_SCHEDULE:
-            warn(
-                f"The branch trains {self.record.title(self.position)} at a learning rate of 0. A schedule may have "
-                "run down, as it counts the trunk's steps too. For a new curve, give the stage a scheduler, or pass "
-                "schedulers=over_fit(...) to fit()."
-            )
-
     def _factors(self, state: State, record: FitRecord, moment: Stamp) -> list[float]:
         """What the schedulers would give at ``moment``, if the open fit had that ``record``."""
         real = self.record
@@ -522,10 +509,6 @@ def tracker_among(callbacks: Iterable[Callback]) -> LedgerTracker | None:
     """The tracker of the ``FitTracker`` among ``callbacks``, if there is one."""
     holders = (callback for callback in callbacks if isinstance(callback, TrackingCallback))
     return next((holder._tracker for holder in holders), None)  # noqa: SLF001
-
-
-def _learning_rates(state: State) -> Iterator[float | None]:
-    return map(learning_rates.learning_rate_of, state.optimizers[0].param_groups)
 
 
 def _changed_keys(record: FitRecord, setup: Config) -> set[str]:
