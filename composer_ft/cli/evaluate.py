@@ -14,6 +14,7 @@ from composer_ft.cli.messages import plain_messages
 from composer_ft.utils.logging import first_few, log_info
 
 _ALL = "all"
+_STARTED_AGAIN = "COMPOSER_FT_EVAL_STARTED_AGAIN"
 
 
 def _number_or_all(text: str | None) -> int | str | None:
@@ -51,15 +52,16 @@ def evaluate(file: Path, overrides: tuple[str, ...], checkpoint: int | str | Non
         raise click.UsageError("eval runs in one process. Start it without a launcher, or unset WORLD_SIZE and RANK.")
     from composer_ft.curriculum.config.check import load
     from composer_ft.curriculum.scoring import display
+    from composer_ft.curriculum.scoring.own_code import CodeEditedError
     from composer_ft.curriculum.scoring.run_scores import RunScores
-    from composer_ft.curriculum.scoring.watch import CodeEditedError, Watcher
+    from composer_ft.curriculum.scoring.watch import Watcher
 
     output = sys.stdout
     try:
         # What the user's own code prints must not get among the scores.
         with contextlib.redirect_stdout(sys.stderr), contextlib.closing(RunScores(*load(file, overrides))) as job:
             if watch:
-                watcher = Watcher(job, lambda: load(file, overrides))
+                watcher = Watcher(job, lambda: load(file, overrides), _STARTED_AGAIN in os.environ)
                 for score in watcher.watch():
                     click.echo(json.dumps(display.as_json(score)) if as_json else display.as_line(score), output)
                 found = {number: score for number, score in watcher.scores.items() if score.values}
@@ -71,7 +73,7 @@ def evaluate(file: Path, overrides: tuple[str, ...], checkpoint: int | str | Non
             rises = job.rises
     except CodeEditedError:
         log_info("Your code has been edited, so the command starts again to import it.")
-        os.execv(sys.executable, sys.orig_argv)
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, _STARTED_AGAIN: "1"})
     scores = [dataclasses.replace(found[number], is_kept=number in kept) for number in sorted(found)]
     if not as_json and scores:
         click.echo(display.as_table(scores, rises))

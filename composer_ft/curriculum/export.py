@@ -38,6 +38,8 @@ _WRAPPERS = ("module.", "model.")
 def export_finished_run(source: Source, curriculum: Curriculum, asked: Export) -> None:
     """Write what the file's ``export`` asks for."""
     try:
+        for destination in filter(None, (asked.safetensors, asked.huggingface)):
+            spare_the_pretrained(source, curriculum, destination)
         weights = read_weights(curriculum.run_folder, None, asked.averaged)
         if asked.safetensors is not None:
             write_safetensors(weights.tensors, asked.safetensors, asked.dtype)
@@ -47,6 +49,15 @@ def export_finished_run(source: Source, curriculum: Curriculum, asked: Export) -
         raise  # A restart finds the run finished, and exports again.
     except CheckpointError as error:
         raise source.error(("export",), f"the run has finished and is saved, but: {error}") from None
+
+
+def spare_the_pretrained(source: Source, curriculum: Curriculum, destination: str) -> None:
+    """Refuse to write over the frozen weights of a run with LoRA, which its checkpoints lack."""
+    arguments = curriculum.model.arguments
+    if arguments.get("lora") and isinstance(pretrained := arguments.get("pretrained"), str):
+        subfolder = (arguments.get("load_arguments") or {}).get("subfolder") or ""
+        for base in (source.path.parent, Path()):
+            _refuse_to_replace(str(base / Path(pretrained).expanduser() / subfolder), destination)
 
 
 def write_safetensors(weights: dict[str, torch.Tensor], path: str, dtype: str | None = None) -> None:
@@ -78,8 +89,8 @@ def write_huggingface(
     model = _model_for(source, curriculum, saved)
     from composer_ft.curriculum.components.models import adapters, for_export
 
-    if model.using_peft and _is_loaded_from(model.model.get_base_model(), folder):
-        raise CheckpointError(f"{folder} holds the pretrained model, which the run still needs. Choose another folder.")
+    if model.using_peft:  # A model of the user's own names its pretrained one only here.
+        _refuse_to_replace(model.model.get_base_model().name_or_path, folder)
     if isinstance(saved, Weights):
         model.load_state_dict(saved.tensors, strict=False)
         net = for_export.plain_network(model)
@@ -130,8 +141,11 @@ def write_adapter(
     log_info(f"Wrote {folder}.")
 
 
-def _is_loaded_from(net: Any, folder: str) -> bool:
-    return bool(net.name_or_path) and Path(folder).expanduser().resolve() == Path(net.name_or_path).resolve()
+def _refuse_to_replace(pretrained: str, destination: str) -> None:
+    path = Path(destination).expanduser().absolute()
+    folder = path.parent if path.is_file() else path
+    if pretrained and folder.is_dir() and folder.resolve() == Path(pretrained).resolve():
+        raise CheckpointError(f"{folder} holds the pretrained model, which the run still needs. Choose another folder.")
 
 
 def _refuse_a_whole_model(folder: str) -> None:

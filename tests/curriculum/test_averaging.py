@@ -168,7 +168,8 @@ def test_an_adapter_is_small_has_its_tokenizer_and_spares_a_whole_model(tmp_path
     assert not list(exported(file, out).glob("adapter*"))
     assert "holds a whole model" in command("export", file, out, "--adapter").output
     assert (out / "model.safetensors").exists()
-    assert "holds the pretrained model" in command("export", file, llama).output
+    for destination in (llama, llama / "model.safetensors"):
+        assert "holds the pretrained model" in command("export", file, destination).output
     with pytest.warns(ResumeWarning, match="means of LoRA's factors"):
         exported(file, tmp_path / "factors.safetensors", "--average", "1,2")
 

@@ -268,6 +268,21 @@ def test_an_edit_to_the_users_code_is_noticed_but_not_a_comment(tmp_path, monkey
     assert counts == [2, 0, 2, 2]
 
 
+def test_a_module_that_is_loaded_by_name_counts_and_one_that_the_run_never_loads_is_not_run(tmp_path, monkeypatch):
+    (tmp_path / "never_run.py").write_text("raise SystemExit\n")
+    (helper := tmp_path / "by_name.py").write_text("SCALE = 1\n")
+    lines = f"from {__name__} import Hooked", "__import__('by_name')", "def unused(): from never_run import main"
+    (tmp_path / "loads_by_name.py").write_text("\n".join(lines))
+    monkeypatch.syspath_prepend(tmp_path)
+    train(file := write(tmp_path, stage("a", "2ba"), model="loads_by_name.Hooked", **EVALUATED))
+    counts = []
+    for line in ("", "", "SCALE = 2\n"):
+        helper.write_text(helper.read_text() + line)
+        del sys.modules["loads_by_name"], sys.modules["by_name"]  # As in a new process.
+        counts.append(passes_of(lambda: scored(file)))
+    assert counts == [2, 0, 2]
+
+
 @pytest.mark.slow
 def test_a_set_with_a_generator_of_its_own_is_the_same_for_each_checkpoint(file):
     first = trained(file, "eval_datasets=[own]")[2]

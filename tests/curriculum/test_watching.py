@@ -12,11 +12,13 @@ import pytest
 from composer_ft import ResumeWarning
 from composer_ft.curriculum.config.check import load
 from composer_ft.curriculum.scoring import watch
+from composer_ft.curriculum.scoring.own_code import CodeEditedError
 from composer_ft.curriculum.scoring.run_scores import RunScores
 from tests.curriculum.files import BASE, command, logged, numbered, stage, write
 from tests.curriculum.test_scoring import EVALUATED, by_step, trained
 from tests.ranks import wait_until
 
+ARMED = False
 MODULE = """
 from tests import parts
 
@@ -34,7 +36,7 @@ def from_a_file(path):
 @contextlib.contextmanager
 def watching(file):
     with contextlib.closing(RunScores(*load(file, []))) as run:
-        watcher = watch.Watcher(run, lambda: load(file, []))
+        watcher = watch.Watcher(run, lambda: load(file, []), has_worked=False)
         yield watcher, watcher.watch()
 
 
@@ -69,9 +71,9 @@ def test_a_mistake_in_the_file_is_named_and_waited_out(tmp_path, monkeypatch):
     assert last.values == expected[4]
 
 
-def with_own_model(place, name):
+def with_own_model(place, name, **keys):
     (code := place / f"{name}.py").write_text(MODULE.format(scale=1))
-    file = write(place, stage("a", "4ba"), model=f"{name}.build", **EVALUATED)
+    file = write(place, stage("a", "4ba"), model=f"{name}.build", **EVALUATED, **keys)
     logged(file, crash_at=3)
     del sys.modules[name]  # As in a new process.
     return file, code
@@ -83,8 +85,23 @@ def test_edited_code_is_never_scored_by_the_process_that_has_imported_the_old(tm
         next(scores)
         code.write_text(MODULE.format(scale=20))
         trained(file)
-        with pytest.raises(watch.CodeEditedError):
+        with pytest.raises(CodeEditedError):
             next(scores)
+
+
+def edits_while_it_is_built(path):
+    if ARMED:
+        Path(path).write_text(MODULE.format(scale=20))
+    return numbered(8, 700)
+
+
+def test_nor_is_code_that_is_edited_while_the_sets_are_built(tmp_path, monkeypatch):
+    held_out = {"name": f"{__name__}.edits_while_it_is_built", "path": str(tmp_path / "edited_early.py")}
+    file, _ = with_own_model(tmp_path, "edited_early", datasets=BASE["datasets"] | {"held_out": held_out})
+    monkeypatch.setattr(f"{__name__}.ARMED", True)
+    with watching(file) as (_, scores), pytest.raises(CodeEditedError):
+        next(scores)
+    assert not (tmp_path / "run" / "scores").exists()
 
 
 @pytest.mark.slow

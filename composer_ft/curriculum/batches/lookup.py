@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, default_collate
 from composer_ft.curriculum import editions
 from composer_ft.curriculum.batches import fate, seeking, streams
 from composer_ft.curriculum.batches.changes import OF_THE_DATA, differences, segment_at, segments_of
-from composer_ft.curriculum.batches.samples import Drawn, Sample, describe, described_error
+from composer_ft.curriculum.batches.samples import Drawn, Sample, Unreadable, describe, described_error
 from composer_ft.curriculum.batches.timeline import Place, Timeline, other_data
 from composer_ft.curriculum.batches.weightless import context_of
 from composer_ft.curriculum.branch import starting_ledger, with_its_seed
@@ -81,7 +81,9 @@ def _described(context: Context, place: Place, drawn: list[Drawn], notes: list[s
     try:
         batch = collate(values)
     except Exception as error:  # It may be the very reason for asking.
-        notes.append(f"These samples make no batch, so they are shown as they were read. {described_error(error)}")
+        is_unreadable = any(isinstance(value, Unreadable) for value in values)
+        cause = "One cannot be read." if is_unreadable else described_error(error)
+        notes.append(f"These samples make no batch, so they are shown as they were read. {cause}")
     else:
         if collate is not default_collate:  # That one only stacks them.
             values = [{key: column[number] for key, column in batch.items()} for number in range(len(drawn))]

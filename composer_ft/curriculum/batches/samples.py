@@ -29,6 +29,10 @@ class Drawn:
     value: Any
 
 
+class Unreadable(dict[str, str]):
+    """The value of a sample whose dataset has raised an error."""
+
+
 @dataclass(frozen=True)
 class Tokens:
     """One sequence of a sample."""

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from composer_ft.curriculum import editions, sources
 from composer_ft.curriculum.batches.changes import Segment, batch_size_in, differences, segments_of
-from composer_ft.curriculum.batches.samples import Drawn, described_error
+from composer_ft.curriculum.batches.samples import Drawn, Unreadable, described_error
 from composer_ft.curriculum.batches.timeline import Place, moved
 from composer_ft.curriculum.components.origins import HasOrigins
 from composer_ft.curriculum.layout import Layout
@@ -54,7 +54,7 @@ class _Errors(Dataset[Any]):
         try:
             return self._dataset[index]
         except Exception as error:
-            return {"error": described_error(error)}
+            return Unreadable(error=described_error(error))
 
 
 def moment_of(place: Place) -> Stamp:

@@ -1,4 +1,4 @@
-"""Digest the user's own code, without its comments and its layout."""
+"""Digest the user's own code, without its comments and its layout. Nothing here imports any of it."""
 
 import ast
 import contextlib
@@ -7,14 +7,53 @@ import importlib.util
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
-from importlib.machinery import ModuleSpec
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from typing import Any
 
 from composer_ft.storage.manifest import checksum_of
 
 _LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 _MOST_PARSED_FILES = 512
+
+_Parsed = tuple[str, frozenset[str]]
+"""A file's digest, and the names that may be modules which it imports."""
+
+
+class CodeEditedError(Exception):
+    """The user's code is no longer what this process has imported, so only a new one can score it."""
+
+
+class ImportedCode:
+    """Notes each of the user's modules at the moment of its import, until ``close``."""
+
+    def __init__(self) -> None:
+        self._files: dict[str | None, _Parsed | None] = {}
+        self._names: list[str] = []
+        self.of_the_model: set[str] = set()
+        """The modules that building the model has imported, in whatever way."""
+        sys.meta_path.insert(0, self)
+
+    def close(self) -> None:
+        sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> None:
+        """Python asks this before each import, and goes on to its own finders."""
+        if (spec := _own_spec_within(name, path)) is not None:
+            self._names.append(name)
+            self._files[spec.origin] = _parsed(spec.origin)
+
+    @contextlib.contextmanager
+    def building_the_model(self) -> Iterator[None]:
+        before = len(self._names)
+        yield
+        self.of_the_model.update(name for name in self._names[before:] if name in sys.modules)
+
+    def require_unedited(self) -> None:
+        """A file that is gone is no edit: libraries generate modules in temporary folders."""
+        if any(_parsed(file) != parsed and Path(file or "").is_file() for file, parsed in self._files.items()):
+            raise CodeEditedError
 
 
 def digests_of(modules: Iterable[str]) -> list[str]:
@@ -26,37 +65,32 @@ def digests_of(modules: Iterable[str]) -> list[str]:
         digests[name] = None
         if (spec := _own_spec(name)) is not None and (parsed := _parsed(spec.origin)) is not None:
             digests[name], imports = parsed
-            waiting |= set(_absolute(imports, spec.parent)) - digests.keys()
+            waiting |= {spec.parent or "", *_absolute(imports, spec.parent)} - digests.keys()
     return [digest for _, digest in sorted(digests.items()) if digest is not None]
 
 
-class ImportedCode:
-    """The user's modules that this process imports from now on, as they were then."""
-
-    def __init__(self) -> None:
-        self._known = set(sys.modules)
-        self._digests: dict[str | None, object] = {}
-        """By file."""
-
-    def note_imports(self) -> None:
-        new = sys.modules.keys() - self._known
-        self._known |= new
-        self._digests |= {spec.origin: _parsed(spec.origin) for spec in filter(None, map(_own_spec, new))}
-
-    def was_edited(self) -> bool:
-        return any(_parsed(file) != digest for file, digest in self._digests.items())
-
-
 def _own_spec(name: str) -> ModuleSpec | None:
-    """Finding a module imports its package, so that has to be the user's first."""
-    top, _, _ = name.partition(".")
-    if top in ("", "composer_ft") or (top != name and _own_spec(top) is None):
+    """``importlib.util.find_spec`` would import the module's package, or even a module that is taken for one."""
+    if (spec := getattr(sys.modules.get(name), "__spec__", None)) is not None:
+        return spec if _is_own(name, [spec.origin] if spec.has_location else spec.submodule_search_locations) else None
+    if not (package := name.rpartition(".")[0]):
+        return _own_spec_within(name, None) if name else None
+    path = getattr(_own_spec(package), "submodule_search_locations", None)
+    return _own_spec_within(name, list(path)) if path else None
+
+
+def _own_spec_within(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    if path is not None and not _is_own(name, path):
         return None
-    with contextlib.suppress(ImportError, ValueError, AttributeError):
-        if (spec := importlib.util.find_spec(name)) is not None:
-            places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
-            return spec if any(not str(place).startswith(_LIBRARIES) for place in places) else None
+    with contextlib.suppress(KeyError):  # A folder without __init__.py needs its package to be imported.
+        if (spec := PathFinder.find_spec(name, path)) is not None:
+            return spec if _is_own(name, spec.submodule_search_locations or [spec.origin]) else None
     return None
+
+
+def _is_own(name: str, places: Iterable[str | None] | None) -> bool:
+    is_ours = name.partition(".")[0] == "composer_ft"
+    return not is_ours and any(not str(place).startswith(_LIBRARIES) for place in places or ())
 
 
 def _absolute(names: Iterable[str], package: str | None) -> Iterator[str]:
@@ -65,15 +99,14 @@ def _absolute(names: Iterable[str], package: str | None) -> Iterator[str]:
             yield importlib.util.resolve_name(name, package)
 
 
-def _parsed(file: str | None) -> tuple[str, frozenset[str]] | None:
-    """A file's digest, and the names that may be modules which it imports."""
+def _parsed(file: str | None) -> _Parsed | None:
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         return None if file is None else _parse(Path(file).read_bytes())
     return None
 
 
 @functools.lru_cache(_MOST_PARSED_FILES)
-def _parse(content: bytes) -> tuple[str, frozenset[str]]:
+def _parse(content: bytes) -> _Parsed:
     code = ast.parse(content)
     names = set()
     for node in ast.walk(code):

@@ -1,7 +1,7 @@
 """Digest all that decides a score besides the checkpoint, so that a kept score is used only while it holds."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -20,15 +20,18 @@ from composer_ft.storage.manifest import checksum_of
 from composer_ft.torch_utils.equality import bytes_of
 
 
-def recipe_of(curriculum: Curriculum, model: ComposerModel, loader: Any) -> str:
-    """That of one evaluation set. It reads the batches, as a dataset's own digest may go by sizes or by samples."""
+def recipe_of(curriculum: Curriculum, model: ComposerModel, loader: Any, imported: Iterable[str]) -> str:
+    """That of one evaluation set. ``imported`` are the modules that building the model has imported.
+
+    It reads the batches, as a dataset's own digest may go by sizes or by samples.
+    """
     batches = xxhash.xxh3_128()
     for batch in islice(loader, curriculum.eval_subset_num_batches):
         for part in _parts_of(batch):
             batches.update(part)
     metrics = model.get_metrics(is_train=False)
     modules = [type(part).__module__ for holder in (model, *metrics.values()) for part in holder.modules()]
-    code = own_code.digests_of([*modules, curriculum.model.name.rpartition(".")[0]])
+    code = own_code.digests_of([*modules, *imported, curriculum.model.name.rpartition(".")[0]])
     keys = curriculum.model_dump(include={"precision", "eval_subset_num_batches"})
     # On several ranks, a subset can reach further than the batches that were read.
     described = describe_data(loader, length_of(loader))["data"]

@@ -10,6 +10,7 @@ from composer_ft.curriculum import editions, edits, trained_with
 from composer_ft.curriculum.config.schema import Curriculum
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.config.values import parse_span
+from composer_ft.curriculum.scoring.own_code import ImportedCode
 from composer_ft.errors import CheckpointError, SetupChangedError
 from composer_ft.ledger.records import Ledger
 from composer_ft.storage.manifest import Damaged, Manifest
@@ -33,6 +34,7 @@ class RunScores:
         self.curriculum = curriculum
         self.backend = backend_for(curriculum.run_folder)
         self._store = Store(self.backend)
+        self._code = ImportedCode()
         self._said: set[str] = set()
         self._scorer: Scorer | None = None
         self._built_for: tuple[str, int] | None = None
@@ -74,13 +76,12 @@ class RunScores:
 
     def read_sets_anew(self) -> dict[str, str]:
         """Build the evaluation sets again, as their files may have changed, and return their recipes."""
-        self.close()
+        self._drop_scorer()
         return self._scorer_for(self._newest_ledger()).recipes
 
     def close(self) -> None:
-        if self._scorer is not None:
-            self._scorer.close()
-        self._scorer = None
+        self._drop_scorer()
+        self._code.close()
 
     def history(self) -> list[int]:
         """List the checkpoints that are kept now, without those that the newest has abandoned."""
@@ -179,12 +180,19 @@ class RunScores:
         if self._scorer is None or self._built_for != (repr(curriculum), edition):
             from composer_ft.curriculum.scoring.scorer import Scorer
 
-            self.close()
-            self._scorer = Scorer(self.source, curriculum, edition, self._say)
+            self._drop_scorer()
+            self._code.require_unedited()
+            self._scorer = Scorer(self.source, curriculum, edition, self._code, self._say)
+            self._code.require_unedited()  # The recipes have the code as it is on the disk.
             self._built_for = repr(curriculum), edition
             with self._keeping(), contextlib.suppress(FileNotFoundError):  # Another evaluation is writing the same.
                 scores.choose_recipes(self.backend, self._scorer.recipes)
         return self._scorer
+
+    def _drop_scorer(self) -> None:
+        if self._scorer is not None:
+            self._scorer.close()
+        self._scorer = None
 
     def _say(self, message: str) -> None:
         if message not in self._said:

@@ -20,6 +20,7 @@ from composer_ft.curriculum.data import Data
 from composer_ft.curriculum.evaluation import evaluators, is_higher_better
 from composer_ft.curriculum.plan import build_model
 from composer_ft.curriculum.scoring import recipes
+from composer_ft.curriculum.scoring.own_code import ImportedCode
 from composer_ft.curriculum.scoring.ranks import on_one_rank
 from composer_ft.curriculum.scoring.restored import restored, stage_of
 from composer_ft.data.implicit_state import ImplicitState
@@ -36,13 +37,16 @@ _PARAMETERS_WORTH_A_COLLECTION = 1_000_000
 class Scorer:
     """Holds the evaluation sets of one version of a file. It builds no training data."""
 
-    def __init__(self, source: Source, curriculum: Curriculum, edition: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, source: Source, curriculum: Curriculum, edition: int, code: ImportedCode, say: Callable[[str], None]
+    ) -> None:
         """``say`` logs a line, unless it has already."""
         self._say = say
         self._source = source
         self._curriculum = curriculum
         self._edition = edition
-        model, context = build_model(source, curriculum, edition)
+        with code.building_the_model():
+            model, context = build_model(source, curriculum, edition)
         self._unused_model: ComposerModel | None = model
         self._is_large = sum(map(count_of, model.parameters())) > _PARAMETERS_WORTH_A_COLLECTION
         if not (metrics := model.get_metrics(is_train=False)):
@@ -58,7 +62,7 @@ class Scorer:
         for name, loader in self._loaders.items():
             self._states[name].add(loader, "")
             with self._from_its_start(name):
-                self.recipes[name] = recipes.recipe_of(curriculum, model, loader)
+                self.recipes[name] = recipes.recipe_of(curriculum, model, loader, code.of_the_model)
             for note in data.notes[name]:
                 say(f"Dataset {name}: {note}")
         self.rises = {

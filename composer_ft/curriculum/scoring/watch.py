@@ -7,26 +7,23 @@ from dataclasses import replace
 from composer_ft.attempts.scores import Score
 from composer_ft.curriculum.config.schema import Curriculum
 from composer_ft.curriculum.config.source import Source
-from composer_ft.curriculum.scoring.own_code import ImportedCode
+from composer_ft.curriculum.scoring.own_code import CodeEditedError
 from composer_ft.curriculum.scoring.run_scores import RunScores
-from composer_ft.errors import CurriculumError, SetupChangedError
+from composer_ft.errors import CheckpointError, CurriculumError
 from composer_ft.utils.logging import log_info, warn
 
 _SECONDS_BETWEEN_LOOKS_ON_A_DISK = 0.5
 _SECONDS_BETWEEN_LOOKS_IN_A_BUCKET = 5
 
 
-class CodeEditedError(Exception):
-    """The user's code is no longer what this process has imported, so only a new one can go on."""
-
-
 class Watcher:
     """Scores each checkpoint as it comes. ``read_file`` gives the curriculum as it is now."""
 
-    def __init__(self, run: RunScores, read_file: Callable[[], tuple[Source, Curriculum]]) -> None:
+    def __init__(self, run: RunScores, read_file: Callable[[], tuple[Source, Curriculum]], has_worked: bool) -> None:
+        """``has_worked`` says that this command has run before, in the process that this one replaces."""
         self._run = run
         self._read_file = read_file
-        self._code = ImportedCode()
+        self._has_worked = has_worked
         self._seen: set[tuple[int, str | None]] = set()
         self._recipes: dict[str, str] = {}
         self._mistake: Exception | None = None
@@ -74,27 +71,24 @@ class Watcher:
         return True
 
     def _catch_up_if_possible(self) -> Iterator[Score]:
-        """A mistake in a file that has worked is likely to be corrected, so it does not end the watch."""
+        """A mistake in a file, in data or in code that has worked is likely to be corrected, so the watch goes on."""
         try:
             yield from self._catch_up()
             self._mistake = None
-        except (CurriculumError, SetupChangedError) as error:
-            if not self.scores:
+        except (CodeEditedError, CheckpointError):
+            raise
+        except Exception as error:
+            if not (self.scores or self._has_worked):
                 raise
             self._mistake = error
-            warn(f"{error}\nScoring is tried again at the next edit or checkpoint.")
-        finally:
-            self._code.note_imports()
+            warn(f"{type(error).__name__}: {error}\nScoring is tried again at the next edit or checkpoint.")
 
     def _catch_up(self) -> Iterator[Score]:
         run = self._run
         identities = [(number, run.folder_of(number)) for number in run.history()]
         if self._seen.issuperset(identities):
             return
-        if self._code.was_edited():
-            raise CodeEditedError
         self._use(run.read_sets_anew())
-        self._code.note_imports()
         for identity in identities:
             if identity not in self._seen:
                 score = run.score(identity[0])
