@@ -161,7 +161,8 @@ def _model_for(source: Source, curriculum: Curriculum, saved: Weights | Mean) ->
     """Build the curriculum's model, and check that it is the one whose weights were saved."""
     shapes = saved.shapes if isinstance(saved, Mean) else {name: one.shape for name, one in saved.tensors.items()}
     store = Store(backend_for(curriculum.run_folder))
-    for manifest in saved.manifests if isinstance(saved, Mean) else [saved.manifest]:
+    manifests = saved.manifests if isinstance(saved, Mean) else [saved.manifest]
+    for manifest in manifests:
         ledger = store.ledger(manifest)
         if (doubt := trained_with.doubt(source, curriculum, manifest.number, ledger, ["model"])) is not None:
             warn(doubt)

@@ -13,6 +13,8 @@ _Samples = tuple[int | None, Any]
 def repeats(ledger: Ledger, record: FitRecord) -> Iterator[str]:
     """Give the warnings for a fit that begins. A curriculum knows more of a trunk that is one too."""
     trunks = [saved for saved in ledger.records[: ledger.inherited] if not (_is_a_stage(saved) and _is_a_stage(record))]
+    if not trunks:
+        return
     title = record.title(len(ledger.records))
     if record.name and any(_is_the_same_fit(saved, record) for saved in trunks):
         yield f"The trunk has finished a fit like {title} by then. A branch calls only the fits that follow."
@@ -41,7 +43,7 @@ def _samples_of(record: FitRecord) -> dict[tuple[Any, ...] | None, _Samples]:
     """What tells the map-style datasets of a fit apart, by their name and seed in a mixture, or else under None."""
     data = record.setup.get("data", {})
     if "sources" in data:
-        seed = data["sampler seed"]
+        seed = data.get("sampler seed")
         return {(name, seed): (size, data.get(f"{name} {FINGERPRINT}")) for name, size in data["sources"].items()}
     is_map_style = "sampler" in data or "sampler seed" in data
     return {None: (data.get("dataset length"), data.get(FINGERPRINT))} if is_map_style else {}
