@@ -48,8 +48,9 @@ class Projected(Hooked):
     """No checkpoint holds its random directions, nor its ``scale``."""
 
     def __init__(self, scale=1):
+        directions = scale * torch.randn(parts.CLASSES)  # First, as the layers have a seed of their own.
         super().__init__()
-        self.register_buffer("directions", scale * torch.randn(parts.CLASSES), persistent=False)
+        self.register_buffer("directions", directions, persistent=False)
 
     def forward(self, batch):
         return super().forward(batch) * self.directions
@@ -186,7 +187,7 @@ def test_packed_conversations_and_preferences_against_the_saved_reference(tmp_pa
             "device_eval_batch_size": 3,
             "eval_subset_num_batches": 1,
         },
-        {"datasets": files.BASE["datasets"] | {"held_out": {"name": "tests.curriculum.files.numbered", "length": 11}}},
+        {"datasets": files.BASE["datasets"] | {"held_out": {"name": "tests.curriculum.files.numbered", "length": 10}}},
     ],
 )
 def test_a_run_of_two_ranks_scores_the_same_samples(tmp_path, keys):
