@@ -75,7 +75,8 @@ def test_killed_again_and_again(tmp_path, files, name, workers, tier, kills):
 @each_source
 def test_killed_once_after_each_save(tmp_path, files, name, workers, tier):
     test = KillTest(script_for(name, workers, files, tier), tmp_path)
-    assert test.sweep(parts.after_each_save(test)) >= 19
+    # A save for each of 17 steps, and for each epoch that ends within a fit. With 7 batches an epoch, one does.
+    assert test.sweep(parts.after_each_save(test)) >= 18
 
 
 @pytest.mark.parametrize("name", [name for name, (_, tier, _) in SOURCES.items() if tier == "delegate"])
