@@ -79,7 +79,7 @@ def run(
             )
         meeting = elastic.Meeting(curriculum.run_name, nnodes, rdzv_endpoint, rdzv_conf, local_addr)
         try:
-            sys.exit(elastic.launch(nproc, of_a_rank, meeting))
+            elastic.launch(nproc, of_a_rank, meeting)
         except ValueError as error:
             raise click.UsageError(f"Cannot set up the rendezvous: {error}") from None
     if launches:

@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.distributed.elastic import rendezvous
@@ -23,6 +23,7 @@ from composer_ft.cli import launcher
 from composer_ft.errors import Preempted
 from composer_ft.preemption import launcher_link
 from composer_ft.preemption.deadline import process_start
+from composer_ft.preemption.hang_exit import exit_at_once
 from composer_ft.preemption.signals import STOP_SIGNALS
 from composer_ft.utils.logging import log_info
 
@@ -158,17 +159,20 @@ class _Agent(SimpleElasticAgent):
         """Leave the rendezvous open, as the other machines go on."""
 
 
-def launch(nproc: int, arguments: Sequence[str], meeting: Meeting) -> int:
-    """Take part in the job until it has finished or this machine has to leave, and return the exit code."""
+def launch(nproc: int, arguments: Sequence[str], meeting: Meeting) -> NoReturn:
+    """Take part in the job until it has finished or this machine has to leave, and then end the process."""
     # Or the ranks of one attempt would find the addresses of the last in the agents' store.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     logging.getLogger("torch.distributed.elastic").setLevel(logging.ERROR)
     machine = _Machine(nproc, arguments)
     try:
         with machine.taking_signals():
-            return _take_part(machine, meeting.parameters())
+            code = _take_part(machine, meeting.parameters())
     except _Leave as leave:
-        return leave.code
+        code = leave.code
+    # A heartbeat that returns from torch's store while Python shuts down aborts the process. torch stops the
+    # heartbeats only when it closes the rendezvous, which the other machines still need.
+    exit_at_once(code)
 
 
 def _take_part(machine: _Machine, parameters: rendezvous.RendezvousParameters) -> int:

@@ -205,3 +205,21 @@ sys.exit(75)
     )
     assert subprocess.run([sys.executable, "-c", launch, rank], timeout=60).returncode == 75
     assert (tmp_path / "saved").exists()
+
+
+def test_an_agent_exits_with_its_code_in_the_middle_of_a_heartbeat():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        endpoint = f"127.0.0.1:{free.getsockname()[1]}"
+    agent = f"""
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+from composer_ft.cli import elastic
+def endless_beat(handler):
+    while True:
+        handler._store.num_keys()
+DynamicRendezvousHandler._keep_alive = endless_beat
+print("Not flushed yet.")
+meeting = elastic.Meeting("a", (1, 1), {endpoint!r}, {{"keep_alive_interval": "1"}}, None)
+elastic.launch(1, ["-c", "import time; time.sleep(2); raise SystemExit(3)"], meeting)
+"""
+    ended = subprocess.run([sys.executable, "-E", "-c", agent], stdout=subprocess.PIPE, cwd=ROOT, timeout=120)
+    assert (ended.returncode, ended.stdout) == (3, b"Not flushed yet.\n")
