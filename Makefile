@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # More workers than two cores have, as many tests wait for other processes.
 PARALLEL := -q -n $(shell [ "$$(nproc)" -gt 2 ] && echo 4 || echo 3) --dist worksteal
-PYTEST := $(BIN)/pytest $(PARALLEL)
+# A sweep of every point takes longer than the ten minutes after which another test counts as hung.
+PYTEST := $(BIN)/pytest $(PARALLEL) $(if $(FULL_SWEEP),-o faulthandler_timeout=3600)
 # Or each process that a test starts would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 NEWEST ?= .venv-newest-torch
