@@ -109,7 +109,9 @@ def checkpoint_manager(
         allow_nonfinite=tuple(map(str, ensure_tuple(given["allow_nonfinite"]))),
         resumes_trunk=resumes_trunk,
     )
-    names_taken = savers.names_taken(ensure_tuple(given["callbacks"]), folder, options.filename)
+    callbacks = ensure_tuple(given["callbacks"])
+    names_taken = savers.names_taken(callbacks, folder, options.filename)
+    savers.reserve_the_link(callbacks, folder, options.latest_filename)
     return ImportingManager(options, coordinator, names_taken)
 
 

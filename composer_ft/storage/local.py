@@ -136,10 +136,10 @@ class LocalBackend(Backend):
     def point(self, name: str, target: str) -> None:
         link = self.root / name
         relative = os.path.relpath(self.root / target, link.parent)
-        if str(link.readlink()) == relative if link.is_symlink() else link.exists():
-            return
         partial = link.with_name(link.name + PARTIAL)
         with contextlib.suppress(OSError):
+            if str(link.readlink()) == relative if link.is_symlink() else link.exists():
+                return
             link.parent.mkdir(parents=True, exist_ok=True)
             partial.unlink(missing_ok=True)
             partial.symlink_to(relative)

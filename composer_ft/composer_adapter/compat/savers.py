@@ -62,14 +62,26 @@ def why_not_resumable(arguments: dict[str, Any]) -> str | None:
 
 def names_taken(callbacks: Iterable[Callback], save_folder: str, save_filename: str) -> tuple[str, ...]:
     """The file names under which savers among ``callbacks`` write into the trainer's own folder."""
-    beside = [saver for saver in savers_among(callbacks) if _is_same_folder(_folder_of(saver), save_folder)]
-    names = tuple(saver.filename.filename for saver in beside)
+    names = tuple(saver.filename.filename for saver in _savers_in(save_folder, callbacks))
     if save_filename.lstrip("/") in names:
         raise ValueError(
             f"A CheckpointSaver callback and the trainer would both write {save_filename} in {save_folder}. "
             "Give the callback another folder or another filename."
         )
     return names
+
+
+def reserve_the_link(callbacks: Iterable[Callback], save_folder: str, latest_filename: str | None) -> None:
+    """Keep savers among ``callbacks`` from writing the trainer's link to its latest checkpoint.
+
+    A saver removes its link and makes it anew, and fails if a save in the background has made it in between.
+    """
+    if latest_filename is None or "://" in save_folder:
+        return
+    reserved = latest_filename.lstrip("/").replace("{rank}", "0")
+    for saver in _savers_in(save_folder, callbacks):
+        if saver.latest_filename is not None and saver.latest_filename.filename.replace("{rank}", "0") == reserved:
+            saver.latest_filename = None
 
 
 def before_fit(state: State, backend: Backend | None, is_retry: bool, autoresume: bool) -> None:
@@ -144,6 +156,10 @@ def _settings_of(saver: CheckpointSaver) -> dict[str, Any]:
         "save_weights_only": saver.weights_only,
         "save_ignore_keys": saver.ignore_keys,
     }
+
+
+def _savers_in(folder: str, callbacks: Iterable[Callback]) -> list[CheckpointSaver]:
+    return [saver for saver in savers_among(callbacks) if _is_same_folder(_folder_of(saver), folder)]
 
 
 def _folder_of(saver: CheckpointSaver) -> str:

@@ -368,6 +368,24 @@ def test_a_second_saver_writes_beside_a_run_that_stays_exact(tmp_path, update_in
             assert_same(*(weights_in(tmp_path / run / place / f"w{batch}.pt") for run in ("run", "plain")))
 
 
+@pytest.mark.parametrize(
+    ("place", "of_the_trainer", "target"),
+    [
+        (".", "latest-rank{rank}.pt", "ep0-ba2-rank0.pt"),
+        (".", "latest-rank0.pt", "ep0-ba2-rank0.pt"),
+        (".", None, "w3.pt"),
+        (".", "newest.pt", "w3.pt"),
+        ("weights", "latest-rank{rank}.pt", "w3.pt"),
+    ],
+)
+def test_a_second_saver_leaves_the_trainer_its_link_to_the_latest(folder, place, of_the_trainer, target):
+    saver = CheckpointSaver(folder / place, "w{batch}.pt", save_interval="1ba", weights_only=True)
+    options = {"save_interval": "2ba", "save_latest_filename": of_the_trainer, "save_in_background": False}
+    with pytest.raises(Crash):
+        train(folder, saver, Log(crash_at=4), **options)
+    assert (folder / place / "latest-rank0.pt").readlink().name == target
+
+
 def test_a_kill_test_passes_with_a_second_saver(tmp_path):
     def script(folder, probe):
         saver = CheckpointSaver(folder / "more", save_interval="1ba", num_checkpoints_to_keep=2)
