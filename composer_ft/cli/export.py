@@ -75,16 +75,8 @@ def export(
         source, curriculum = load(Path(run), overrides)
     from composer_ft.checkpoint.averaging import Mean, open_mean
     from composer_ft.checkpoint.weights import read_weights
-    from composer_ft.curriculum.export import (
-        spare_the_pretrained,
-        write_adapter,
-        write_huggingface,
-        write_mean,
-        write_safetensors,
-    )
+    from composer_ft.curriculum.export import write_adapter, write_huggingface, write_mean, write_safetensors
 
-    if not is_folder:
-        spare_the_pretrained(source, curriculum, destination)
     folder = run if is_folder else curriculum.run_folder
     saved = read_weights(folder, checkpoint, averaged) if average is None else open_mean(folder, average, averaged)
     if not is_one_file:

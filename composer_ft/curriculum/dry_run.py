@@ -14,11 +14,14 @@ from torch.utils.data import TensorDataset
 
 from composer_ft.algorithms import SkipBatches
 from composer_ft.composer_adapter.clock import span_of
+from composer_ft.curriculum import destinations
 from composer_ft.curriculum.config.names import is_import_path
 from composer_ft.curriculum.config.source import Keys, Source
 from composer_ft.curriculum.plan import Plan, is_built_empty
 from composer_ft.curriculum.schedulers import units_in
+from composer_ft.errors import CheckpointError
 from composer_ft.objects.fields import count_of
+from composer_ft.storage.retry import TransientError
 from composer_ft.torch_utils.evaluating import without_side_effects
 from composer_ft.utils.logging import first_few, warn
 
@@ -34,6 +37,7 @@ def dry_run(plan: Plan) -> Plan:
     _check_adapters(plan)
     _check_compiling(plan)
     _check_export(plan)
+    _check_the_pretrained_is_spared(plan)
     _check_classes(plan)
     _try_the_data(plan)
     return plan
@@ -127,6 +131,20 @@ def _check_export(plan: Plan) -> None:
             folder = path.parent if is_the_file else existing
             if not folder.is_dir() or not os.access(folder, os.W_OK) or (is_the_file and path.is_dir()):
                 raise plan.source.error(("export", key), f"{path} cannot be written")
+
+
+def _check_the_pretrained_is_spared(plan: Plan) -> None:
+    if (asked := plan.curriculum.export) is None or not getattr(plan.model, "using_peft", False):
+        return
+    try:
+        if asked.huggingface is not None:
+            destinations.check_for_a_model(asked.huggingface, plan.curriculum, plan.model)
+        if asked.safetensors is not None:
+            destinations.check_for_factors(asked.safetensors)
+    except TransientError:
+        raise
+    except CheckpointError as error:
+        raise plan.source.error(("export",), str(error)) from None
 
 
 def _has_average(algorithms: Iterable[Algorithm]) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import posixpath
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 
 from composer_ft.checkpoint.averaging import Mean
 from composer_ft.checkpoint.weights import Weights, read_weights, refuse_overflow
-from composer_ft.curriculum import editions, trained_with
+from composer_ft.curriculum import destinations, editions, trained_with
 from composer_ft.curriculum.config.schema import Curriculum, Export
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.dry_run import require_huggingface
@@ -30,7 +30,6 @@ _CHUNK = 4 << 20
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _LOADED_IF_THERE = ("chat_template.jinja", "model.safetensors", "adapter_config.json", _ADAPTER_WEIGHTS)
 """What an earlier export may have left, which transformers would prefer to the new files, or add to them."""
-_OF_A_WHOLE_MODEL = ("config.json", "model.safetensors", "model.safetensors.index.json")
 _WRAPPERS = ("module.", "model.")
 """Where ``ComposerClassifier`` and ``HuggingFaceModel`` keep the network."""
 
@@ -38,8 +37,6 @@ _WRAPPERS = ("module.", "model.")
 def export_finished_run(source: Source, curriculum: Curriculum, asked: Export) -> None:
     """Write what the file's ``export`` asks for."""
     try:
-        for destination in filter(None, (asked.safetensors, asked.huggingface)):
-            spare_the_pretrained(source, curriculum, destination)
         weights = read_weights(curriculum.run_folder, None, asked.averaged)
         if asked.safetensors is not None:
             write_safetensors(weights.tensors, asked.safetensors, asked.dtype)
@@ -51,17 +48,10 @@ def export_finished_run(source: Source, curriculum: Curriculum, asked: Export) -
         raise source.error(("export",), f"the run has finished and is saved, but: {error}") from None
 
 
-def spare_the_pretrained(source: Source, curriculum: Curriculum, destination: str) -> None:
-    """Refuse to write over the frozen weights of a run with LoRA, which its checkpoints lack."""
-    arguments = curriculum.model.arguments
-    if arguments.get("lora") and isinstance(pretrained := arguments.get("pretrained"), str):
-        subfolder = (arguments.get("load_arguments") or {}).get("subfolder") or ""
-        for base in (source.path.parent, Path()):
-            _refuse_to_replace(str(base / Path(pretrained).expanduser() / subfolder), destination)
-
-
 def write_safetensors(weights: dict[str, torch.Tensor], path: str, dtype: str | None = None) -> None:
     """Write one file, with the network's own names, so that it loads them without Composer."""
+    if _has_factors(weights):
+        destinations.check_for_factors(path)
     prefix = next((wrapper for wrapper in _WRAPPERS if all(name.startswith(wrapper) for name in weights)), "")
     tensors = _for_safetensors({name.removeprefix(prefix): tensor for name, tensor in weights.items()}, dtype)
     folder, name = posixpath.split(path)
@@ -74,7 +64,7 @@ def write_safetensors(weights: dict[str, torch.Tensor], path: str, dtype: str | 
 
 def write_mean(mean: Mean, path: str, dtype: str | None = None) -> None:
     """Write the mean of several checkpoints as ``write_safetensors`` does."""
-    if len(mean.singles) > 1 and any(".lora_" in name for name in mean.shapes):
+    if len(mean.singles) > 1 and _has_factors(mean.shapes):
         warn(
             "This file has the means of LoRA's factors, whose product is not the mean of the checkpoints' updates. "
             "For that, export to a folder, with or without --adapter."
@@ -89,8 +79,7 @@ def write_huggingface(
     model = _model_for(source, curriculum, saved)
     from composer_ft.curriculum.components.models import adapters, for_export
 
-    if model.using_peft:  # A model of the user's own names its pretrained one only here.
-        _refuse_to_replace(model.model.get_base_model().name_or_path, folder)
+    destinations.check_for_a_model(folder, curriculum, model)
     if isinstance(saved, Weights):
         model.load_state_dict(saved.tensors, strict=False)
         net = for_export.plain_network(model)
@@ -115,7 +104,7 @@ def write_adapter(
     source: Source, curriculum: Curriculum, saved: Weights | Mean, folder: str, dtype: str | None = None
 ) -> None:
     """Write a folder that peft loads onto the pretrained model."""
-    _refuse_a_whole_model(folder)
+    destinations.check_for_an_adapter(folder)
     model = _model_for(source, curriculum, saved)
     if not model.using_peft:
         raise source.error(("model",), "has no lora, so there is no adapter. Leave --adapter out to export the model")
@@ -141,20 +130,8 @@ def write_adapter(
     log_info(f"Wrote {folder}.")
 
 
-def _refuse_to_replace(pretrained: str, destination: str) -> None:
-    path = Path(destination).expanduser().absolute()
-    folder = path.parent if path.is_file() else path
-    if pretrained and folder.is_dir() and folder.resolve() == Path(pretrained).resolve():
-        raise CheckpointError(f"{folder} holds the pretrained model, which the run still needs. Choose another folder.")
-
-
-def _refuse_a_whole_model(folder: str) -> None:
-    """transformers would load the adapter onto that model, and not onto the pretrained one."""
-    with contextlib.suppress(OSError):  # The write says what is wrong with the folder.
-        if found := [name for name in backend_for(folder).names() if name in _OF_A_WHOLE_MODEL]:
-            raise CheckpointError(
-                f"{folder} holds a whole model ({first_few(found)}). Give the adapter another folder."
-            )
+def _has_factors(names: Iterable[str]) -> bool:
+    return any(".lora_" in name for name in names)
 
 
 def _model_for(source: Source, curriculum: Curriculum, saved: Weights | Mean) -> Any:

@@ -168,10 +168,30 @@ def test_an_adapter_is_small_has_its_tokenizer_and_spares_a_whole_model(tmp_path
     assert not list(exported(file, out).glob("adapter*"))
     assert "holds a whole model" in command("export", file, out, "--adapter").output
     assert (out / "model.safetensors").exists()
-    for destination in (llama, llama / "model.safetensors"):
-        assert "holds the pretrained model" in command("export", file, destination).output
     with pytest.warns(ResumeWarning, match="means of LoRA's factors"):
         exported(file, tmp_path / "factors.safetensors", "--average", "1,2")
+
+
+@pytest.mark.older_transformers
+@pytest.mark.parametrize(("shard_size", "subfolder"), [("1GB", ""), ("2KB", "within")])
+def test_no_export_spoils_the_model_that_the_adapters_sit_on(tmp_path, llama, shard_size, subfolder):
+    base = tmp_path / "base" / subfolder
+    transformers.AutoModelForCausalLM.from_pretrained(llama).save_pretrained(base, max_shard_size=shard_size)
+    for kind in (transformers.AutoConfig, transformers.AutoTokenizer):
+        kind.from_pretrained(llama).save_pretrained(tmp_path / "base")
+    before = {path: path.read_bytes() for path in base.iterdir()}
+    model = {"lora": LORA, "pretrained": "base", "load_arguments": {"subfolder": subfolder}}
+    file = curriculum(tmp_path, llama, stage("talks", "1ba"), model=model)
+    assert "holds the pretrained model" in command("plan", file, f"export.huggingface={base}").output
+    assert "only LoRA's factors" in command("plan", file, f"export.safetensors={base}/model.safetensors").output
+    train(file)
+    assert "holds the pretrained model" in command("export", file, base).output
+    for run in (file, tmp_path / "run"):
+        for weights in (base / "model.safetensors", max(base.glob("*.safetensors"))):
+            assert "only LoRA's factors" in command("export", run, weights).output
+    assert {path: path.read_bytes() for path in base.iterdir()} == before
+    for harmless in (base / "lora.safetensors", tmp_path / "model.safetensors") * 2:
+        exported(file, harmless)
 
 
 @pytest.mark.older_transformers
