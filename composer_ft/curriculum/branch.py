@@ -114,9 +114,9 @@ def _repeated_data(
             )
         elif name in new_passes:
             yield (
-                f"Stage {new_passes[name]} begins a new pass over dataset {name}, which the trunk left within one, so "
-                "it may repeat samples. A duration in ep asks for that. Shards continue only from mixture to mixture, "
-                "and any stream from the trunk's last stage to a first one with the same data and batch size."
+                f"Stage {new_passes[name]} begins a new pass over dataset {name}. Unless the trunk's is through by "
+                "then, samples repeat. A duration in ep asks for that. Shards continue only from mixture to mixture, "
+                "and any stream only into the very next stage, with the same data and batch size."
             )
     if curriculum.seed != ledger.seed and lengths.keys() & trunks.keys():
         yield f"The trunk's seed is {ledger.seed}. Under {curriculum.seed} the data has a new order, and may repeat."

@@ -102,19 +102,21 @@ class Layout:
         trunks = self.ledger.records[: self.ledger.inherited]
         left_by = {name: record for record in trunks for name in edits.datasets_of(record)}
         for index, stage in enumerate(self._as_trained):
-            for name in stage.data:
-                if (record := left_by.pop(name, None)) is None or (index == 0 and self.continues_epoch(0)):
-                    continue
-                if sources.was_a_mixture(record):
-                    is_continued = stage.is_mixture
-                elif self.curriculum.kind_of(name) == "hf" and self.curriculum.is_a_built_in_stream(name):
-                    is_continued = True
-                else:
-                    is_counted = editions.continues_sources(self.edition) and sources.plain_use(record) is not None
-                    is_whole = record.now.batch_in_epoch in (0, record.epoch_length)
-                    is_continued = is_whole or (stage.is_mixture and is_counted)
+            for name in [name for name in stage.data if name in left_by]:
+                is_continued = self.continues_epoch(index) or self._takes_up_the_pass(stage, name, left_by[name])
                 if not is_continued:
                     yield name, stage.name
+                if not (is_continued and sources.Use.of_stage(stage).may_leave_a_pass_open):
+                    del left_by[name]
+
+    def _takes_up_the_pass(self, stage: Stage, name: str, record: FitRecord) -> bool:
+        """Whether a stage with an epoch of its own reads what the trunk's ``record`` has left of a dataset, if any."""
+        if sources.was_a_mixture(record):
+            return stage.is_mixture
+        if self.curriculum.kind_of(name) == "hf" and self.curriculum.is_a_built_in_stream(name):
+            return True
+        is_counted = editions.continues_sources(self.edition) and sources.plain_use(record) is not None
+        return record.now.batch_in_epoch in (0, record.epoch_length) or (stage.is_mixture and is_counted)
 
     def _continues_a_source(self, stage: Stage, before: Sequence[Stage]) -> bool:
         """Whether a stage on one dataset takes up a pass that those ``before`` it, as they train, have left open."""

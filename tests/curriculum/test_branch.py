@@ -149,14 +149,22 @@ def test_a_schedule_that_runs_down_within_the_branch_gets_a_warning(tmp_path):
 @pytest.mark.parametrize(
     ("trunks", "branchs"),
     [
-        (stage("stream", "1ba"), stage("stream", "1ba", global_train_batch_size=2)),
-        (stage(MIXED, "1ba"), stage("a", "1ep")),
+        (stage("stream", "1ba"), [stage("stream", "1ba", global_train_batch_size=2)]),
+        (stage(MIXED, "1ba"), [stage("a", "1ep")]),
+        (stage("a", "1ba"), [stage(MIXED, "1ba"), stage("a", "1ep")]),
+        (stage("a", "1ba"), [stage("a", "1ba"), stage("b", "1ba"), stage("a", "1ep")]),
     ],
 )
 def test_a_new_pass_over_what_the_trunk_left_within_one_gets_a_warning(tmp_path, trunks, branchs):
     trunk_of(tmp_path, trunks)
     with pytest.warns(ResumeWarning, match="begins a new pass over dataset"):
-        command("plan", branch_of(tmp_path, {}, branchs))
+        command("plan", branch_of(tmp_path, {}, *branchs))
+
+
+def test_but_not_after_the_branch_has_ended_the_trunks_pass(tmp_path):
+    trunk_of(tmp_path, stage("a", "1ba"))
+    stages = stage("a", "1ba"), stage("a", "1ep"), stage("b", "1ba"), stage("a", "1ep")
+    assert command("plan", branch_of(tmp_path, {}, *stages)).exit_code == 0
 
 
 def test_the_origin_is_fixed_at_the_first_start_and_the_trunk_is_then_not_needed(tmp_path):
