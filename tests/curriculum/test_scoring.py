@@ -284,6 +284,34 @@ def test_a_module_that_is_loaded_by_name_counts_and_one_that_the_run_never_loads
     assert counts == [2, 0, 2]
 
 
+def install(folder, name, code, is_from_an_index):
+    """Leave the files that pip does."""
+    (notes := folder / f"{name}-1.0.dist-info").mkdir(parents=True, exist_ok=True)
+    (folder / name).mkdir(exist_ok=True)
+    (folder / name / "__init__.py").write_text(code)
+    (notes / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
+    (notes / "RECORD").write_text(f"{name}/__init__.py,,\n{notes.name}/RECORD,,\n")
+    if not is_from_an_index:
+        (notes / "direct_url.json").write_text('{"url": "file:///project", "dir_info": {}}')
+
+
+@pytest.mark.parametrize(
+    ("named", "is_from_an_index", "passes"), [("mine", True, 2), ("script", False, 2), ("script", True, 0)]
+)
+def test_an_installed_package_counts_unless_it_is_a_library(tmp_path, monkeypatch, named, is_from_an_index, passes):
+    code = f"from {__name__} import Hooked\n"
+    install(tmp_path / "site", "mine", code, is_from_an_index)
+    (tmp_path / "script.py").write_text("from mine import Hooked\n")
+    file = write(tmp_path, stage("a", "2ba"), model=f"{named}.Hooked", **EVALUATED)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    on_ranks(1, lambda: train(file) and None)
+    counts = []
+    for line in ("", "", "SCALE = 2\n"):
+        install(tmp_path / "site", "mine", code + line, is_from_an_index)
+        counts += on_ranks(1, lambda: passes_of(lambda: scored(file)))
+    assert counts == [2, 0, passes]
+
+
 @pytest.mark.slow
 def test_a_set_with_a_generator_of_its_own_is_the_same_for_each_checkpoint(file):
     first = trained(file, "eval_datasets=[own]")[2]

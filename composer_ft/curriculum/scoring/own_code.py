@@ -4,17 +4,16 @@ import ast
 import contextlib
 import functools
 import importlib.util
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from composer_ft.curriculum.scoring import installed
 from composer_ft.storage.manifest import checksum_of
 
-_LIBRARIES = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+_OURS = "composer_ft"
 _MOST_PARSED_FILES = 512
 
 _Parsed = tuple[str, frozenset[str]]
@@ -56,17 +55,22 @@ class ImportedCode:
             raise CodeEditedError
 
 
-def digests_of(modules: Iterable[str]) -> list[str]:
-    """Digest those of the modules that are the user's own, and all such that they import, also within functions."""
+def digests_of(component: str, modules: Iterable[str]) -> list[str]:
+    """Digest the user's own code behind a component, and all such that it imports, also within functions.
+
+    ``component`` is its name in the file, and ``modules`` are others that it is known to use.
+    """
+    named = component.rpartition(".")[0]
     digests: dict[str, str | None] = {}
-    waiting = set(modules)
+    waiting = {named, *modules}
     while waiting:
         name = waiting.pop()
         digests[name] = None
         if (spec := _own_spec(name)) is not None and (parsed := _parsed(spec.origin)) is not None:
             digests[name], imports = parsed
             waiting |= {spec.parent or "", *_absolute(imports, spec.parent)} - digests.keys()
-    return [digest for _, digest in sorted(digests.items()) if digest is not None]
+    of_files = [digest for _, digest in sorted(digests.items()) if digest is not None]
+    return [*of_files, *_installed_digests(map(_top_of, digests), _top_of(named))]
 
 
 def _own_spec(name: str) -> ModuleSpec | None:
@@ -89,8 +93,21 @@ def _own_spec_within(name: str, path: Sequence[str] | None) -> ModuleSpec | None
 
 
 def _is_own(name: str, places: Iterable[str | None] | None) -> bool:
-    is_ours = name.partition(".")[0] == "composer_ft"
-    return not is_ours and any(not str(place).startswith(_LIBRARIES) for place in places or ())
+    return _top_of(name) != _OURS and not all(installed.is_library(str(place)) for place in places or ())
+
+
+def _installed_digests(tops: Iterable[str], named: str) -> Iterator[str]:
+    """An installed package is the user's if the file names it, or if it did not come from an index."""
+    for top in sorted(set(tops) - {"", _OURS}):
+        spec = getattr(sys.modules.get(top), "__spec__", None) or PathFinder.find_spec(top)
+        for place in () if spec is None else spec.submodule_search_locations or [spec.origin]:
+            package = installed.package_at(str(place))
+            if package is not None and (top == named or not package.is_from_an_index):
+                yield package.digest
+
+
+def _top_of(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def _absolute(names: Iterable[str], package: str | None) -> Iterator[str]:

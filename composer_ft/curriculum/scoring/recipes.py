@@ -31,7 +31,7 @@ def recipe_of(curriculum: Curriculum, model: ComposerModel, loader: Any, importe
             batches.update(part)
     metrics = model.get_metrics(is_train=False)
     modules = [type(part).__module__ for holder in (model, *metrics.values()) for part in holder.modules()]
-    code = own_code.digests_of([*modules, *imported, curriculum.model.name.rpartition(".")[0]])
+    code = own_code.digests_of(curriculum.model.name, [*modules, *imported])
     keys = curriculum.model_dump(include={"precision", "eval_subset_num_batches"})
     # On several ranks, a subset can reach further than the batches that were read.
     described = describe_data(loader, length_of(loader))["data"]
@@ -43,7 +43,7 @@ def code_of_algorithms(source: Source, curriculum: Curriculum, model: ComposerMo
     placed: dict[Keys, list[Component]] = {(): curriculum.algorithms}
     placed |= {("stages", index): stage.algorithms for index, stage in enumerate(curriculum.stages)}
     return {
-        component.name: own_code.digests_of([component.name.rpartition(".")[0], type(algorithm).__module__])
+        component.name: own_code.digests_of(component.name, [type(algorithm).__module__])
         for at, components in placed.items()
         for component, algorithm in zip(components, build_algorithms(source, at, components, model), strict=True)
     }
