@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import zipfile
 
 import numpy as np
 import psutil
@@ -21,7 +22,7 @@ from composer_ft.testing.harness.job import Job
 from tests import parts
 from tests.curriculum.chat_models import byte_tokenizer, curriculum, jsonl, watched
 from tests.curriculum.files import as_script, command, stage, train
-from tests.ranks import streaming_lock, wait_until
+from tests.ranks import on_ranks, streaming_lock, wait_until
 
 WORDS = ["the", "theme", " ", "  ", "\n", "\n\n", "12345", "caf\u00e9", "\U0001f600", ".", "'s", "\t"]
 
@@ -191,6 +192,21 @@ def test_token_files_shards_text_and_chat_mix_and_resume(tmp_path, llama, notice
     assert sorted(text[9] for text in texts if text.startswith("<s>paper")) == list("012345")
     assert "Dataset papers: 1 of 6 rows are cut to max_seq_len (96)." in notices()
     assert "Of the data that this process has read so far, 1 of 24 rows are cut to max_seq_len (96)." in notices()
+
+
+@pytest.mark.parametrize("reader", ["ours", "the library's"])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_each_row_of_a_stream_goes_to_one_worker_of_one_rank(tmp_path, llama, reader, ranks):
+    for half in (0, 1):
+        jsonl(tmp_path / f"{half}.jsonl", [{"input_ids": [5, 10 + number]} for number in range(half, 24, 2)])
+        with zipfile.ZipFile(tmp_path / f"{half}.zip", "w") as archive:
+            archive.write(tmp_path / f"{half}.jsonl", "rows.jsonl")
+    files = ["0.jsonl", "1.jsonl"] if reader == "ours" else ["0.zip", "1.zip"]
+    sets = {"stream": {"name": "hf", "path": "json", "data_files": files, "streaming": True}}
+    file = curriculum(tmp_path, llama, stage("stream", "1ep"), sets=sets, num_workers=2, save_interval="2ba")
+    outcome = KillTest(as_script(file), tmp_path, ranks=ranks, timeout=60).check(Kill("batch_end", 3))
+    of_ranks = on_ranks(ranks, lambda: [sample[1] for sample in watched(file).samples()])
+    assert (outcome.steps, sorted(number for numbers in of_ranks for number in numbers)) == (6, list(range(10, 34)))
 
 
 def test_a_stream_counts_its_first_rows_in_the_plan_and_all_in_the_log(tmp_path, llama, notices):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from composer.utils import dist
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from composer_ft.curriculum.components.counts import Counts, RunningCounts
 from composer_ft.curriculum.components.origins import Origin
@@ -152,7 +152,7 @@ class _Source(ChecksItsStream):
 
 
 class _Stream(IterableDataset[Any], Digested, ContinuesAcrossEpochs):
-    """The rows in their order, dealt out to the ranks in turn."""
+    """The rows in their order, dealt out to the ranks and their workers in turn."""
 
     def __init__(self, rows: Any, digest: str, maker: _Sample | _Packer) -> None:
         self._source = _Files(rows) if isinstance(rows, Table) else _Source(rows)
@@ -198,6 +198,7 @@ class _Stream(IterableDataset[Any], Digested, ContinuesAcrossEpochs):
         self._seen = loaded["seen"]
         self._waiting = list(loaded["waiting"])
         rows = self._source.read_from(loaded["rows"], self._seen)
+        place, readers = self._share()
         while True:
             while (sample := self._maker.take(self._waiting, self._length)) is not None:
                 yield sample
@@ -205,8 +206,15 @@ class _Stream(IterableDataset[Any], Digested, ContinuesAcrossEpochs):
                 self.counts.log()
                 return
             self._seen += 1
-            if (self._seen - 1) % self._ranks == self._rank:
+            if (self._seen - 1) % readers == place:
                 try:
                     self._maker.add(row, self._waiting, self.counts)
                 except ValueError as error:
                     raise ValueError(f"{row.place}: {error}") from None
+
+    def _share(self) -> tuple[int, int]:
+        """This reader's place among those that get the same rows, and their number."""
+        worker = get_worker_info()
+        if worker is None or isinstance(self._source, _Source):  # The library gives each worker files of its own.
+            return self._rank, self._ranks
+        return self._rank + worker.id * self._ranks, self._ranks * worker.num_workers
