@@ -1,6 +1,7 @@
 """``composer-ft eval`` gives the scores that the run has logged, keeps them, and leaves a live run alone."""
 
 import errno
+import importlib.util
 import json
 import logging
 import math
@@ -284,32 +285,65 @@ def test_a_module_that_is_loaded_by_name_counts_and_one_that_the_run_never_loads
     assert counts == [2, 0, 2]
 
 
-def install(folder, name, code, is_from_an_index):
-    """Leave the files that pip does."""
+def install(folder, modules, origin):
+    """Leave the files that an installer does. The distribution has the name of the first module."""
+    name = next(iter(modules)).partition("/")[0].removesuffix(".py")
     (notes := folder / f"{name}-1.0.dist-info").mkdir(parents=True, exist_ok=True)
-    (folder / name).mkdir(exist_ok=True)
-    (folder / name / "__init__.py").write_text(code)
+    for path, code in modules.items():
+        (folder / path).parent.mkdir(exist_ok=True)
+        (folder / path).write_text(code)
     (notes / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
-    (notes / "RECORD").write_text(f"{name}/__init__.py,,\n{notes.name}/RECORD,,\n")
-    if not is_from_an_index:
+    (notes / "RECORD").write_text("".join(f"{path},,\n" for path in (*modules, f"{notes.name}/RECORD")))
+    (notes / "INSTALLER").write_text("conda\n" if origin == "conda" else "pip\n")
+    if origin != "index":
         (notes / "direct_url.json").write_text('{"url": "file:///project", "dir_info": {}}')
 
 
-@pytest.mark.parametrize(
-    ("named", "is_from_an_index", "passes"), [("mine", True, 2), ("script", False, 2), ("script", True, 0)]
-)
-def test_an_installed_package_counts_unless_it_is_a_library(tmp_path, monkeypatch, named, is_from_an_index, passes):
-    code = f"from {__name__} import Hooked\n"
-    install(tmp_path / "site", "mine", code, is_from_an_index)
-    (tmp_path / "script.py").write_text("from mine import Hooked\n")
-    file = write(tmp_path, stage("a", "2ba"), model=f"{named}.Hooked", **EVALUATED)
-    monkeypatch.syspath_prepend(tmp_path / "site")
+def passes_after_each(file, change):
+    """Score in a new process after ``change`` has written the same twice, and then something else."""
+    change("")
     on_ranks(1, lambda: train(file) and None)
     counts = []
     for line in ("", "", "SCALE = 2\n"):
-        install(tmp_path / "site", "mine", code + line, is_from_an_index)
+        change(line)
         counts += on_ranks(1, lambda: passes_of(lambda: scored(file)))
-    assert counts == [2, 0, passes]
+    return counts
+
+
+MINE = f"from {__name__} import Hooked\ndef later():\n    import helper\n"
+
+
+@pytest.mark.parametrize(
+    ("named", "origin", "passes"),
+    [("mine", "index", 2), ("script", "folder", 2), ("script", "index", 0), ("script", "conda", 0)],
+)
+def test_all_of_an_installed_package_counts_unless_it_is_a_library(tmp_path, monkeypatch, named, origin, passes):
+    def change(line):
+        install(tmp_path / "site", {"mine/__init__.py": MINE, "helper.py": line}, origin)
+
+    (tmp_path / "script.py").write_text("from mine import Hooked\n")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    file = write(tmp_path, stage("a", "2ba"), model=f"{named}.Hooked", **EVALUATED)
+    assert passes_after_each(file, change) == [2, 0, passes]
+
+
+def test_so_does_another_of_the_users_packages(tmp_path, monkeypatch):
+    install(tmp_path / "site", {"mine/__init__.py": MINE}, "folder")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    file = write(tmp_path, stage("a", "2ba"), model="mine.Hooked", **EVALUATED)
+    assert passes_after_each(file, lambda line: install(tmp_path / "site", {"helper.py": line}, "folder")) == [2, 0, 2]
+
+
+def test_a_module_counts_that_only_the_finder_of_an_editable_install_knows(tmp_path, monkeypatch):
+    class Finder:
+        def find_spec(self, name, path=None, target=None):
+            return importlib.util.spec_from_file_location(name, helper) if name == "helper" else None
+
+    (helper := tmp_path / "project/helper.py").parent.mkdir()
+    (tmp_path / "mine.py").write_text(MINE)
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, Finder()])
+    file = write(tmp_path, stage("a", "2ba"), model="mine.Hooked", **EVALUATED)
+    assert passes_after_each(file, helper.write_text) == [2, 0, 2]
 
 
 @pytest.mark.slow

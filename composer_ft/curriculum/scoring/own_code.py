@@ -13,7 +13,6 @@ from typing import Any
 from composer_ft.curriculum.scoring import installed
 from composer_ft.storage.manifest import checksum_of
 
-_OURS = "composer_ft"
 _MOST_PARSED_FILES = 512
 
 _Parsed = tuple[str, frozenset[str]]
@@ -76,7 +75,7 @@ def digests_of(component: str, modules: Iterable[str]) -> list[str]:
 def _own_spec(name: str) -> ModuleSpec | None:
     """``importlib.util.find_spec`` would import the module's package, or even a module that is taken for one."""
     if (spec := getattr(sys.modules.get(name), "__spec__", None)) is not None:
-        return spec if _is_own(name, [spec.origin] if spec.has_location else spec.submodule_search_locations) else None
+        return spec if _is_own(name, _places_of(spec)) else None
     if not (package := name.rpartition(".")[0]):
         return _own_spec_within(name, None) if name else None
     path = getattr(_own_spec(package), "submodule_search_locations", None)
@@ -86,24 +85,38 @@ def _own_spec(name: str) -> ModuleSpec | None:
 def _own_spec_within(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     if path is not None and not _is_own(name, path):
         return None
+    spec = _found(name, path)
+    return spec if spec is not None and _is_own(name, _places_of(spec)) else None
+
+
+def _found(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """An editable install may bring a finder of its own, which Python asks after the one for ``sys.path``."""
+    finders = sys.meta_path[sys.meta_path.index(PathFinder) :] if path is None else [PathFinder]
     with contextlib.suppress(KeyError):  # A folder without __init__.py needs its package to be imported.
-        if (spec := PathFinder.find_spec(name, path)) is not None:
-            return spec if _is_own(name, spec.submodule_search_locations or [spec.origin]) else None
+        return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
     return None
 
 
-def _is_own(name: str, places: Iterable[str | None] | None) -> bool:
-    return _top_of(name) != _OURS and not all(installed.is_library(str(place)) for place in places or ())
+def _places_of(spec: ModuleSpec) -> list[str]:
+    folders = [str(folder) for folder in spec.submodule_search_locations or ()]
+    return folders or ([str(spec.origin)] if spec.has_location else [])
 
 
-def _installed_digests(tops: Iterable[str], named: str) -> Iterator[str]:
-    """An installed package is the user's if the file names it, or if it did not come from an index."""
-    for top in sorted(set(tops) - {"", _OURS}):
-        spec = getattr(sys.modules.get(top), "__spec__", None) or PathFinder.find_spec(top)
-        for place in () if spec is None else spec.submodule_search_locations or [spec.origin]:
-            package = installed.package_at(str(place))
-            if package is not None and (top == named or not package.is_from_an_index):
-                yield package.digest
+def _is_own(name: str, places: Iterable[str]) -> bool:
+    return _top_of(name) != installed.OURS and not all(map(installed.is_library, places))
+
+
+def _installed_digests(tops: Iterable[str], named: str) -> list[str]:
+    """An installed package is the user's if the file names it, or if it did not come from an index.
+
+    Its imports are not followed, as it may be a whole library from a repository. So where one is used, all count.
+    """
+    used: set[installed.Distribution] = set()
+    for top in set(tops) - {"", installed.OURS}:
+        spec = getattr(sys.modules.get(top), "__spec__", None) or _found(top, None)
+        for place in [] if spec is None else _places_of(spec):
+            used |= {found for found in installed.distributions_at(place) if found.is_the_users or top == named}
+    return sorted(distribution.digest for distribution in used | installed.all_of_the_users()) if used else []
 
 
 def _top_of(name: str) -> str:
