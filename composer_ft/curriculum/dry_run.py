@@ -140,7 +140,7 @@ def _check_the_pretrained_is_spared(plan: Plan) -> None:
         if asked.huggingface is not None:
             destinations.check_for_a_model(asked.huggingface, plan.curriculum, plan.model)
         if asked.safetensors is not None:
-            destinations.check_for_factors(asked.safetensors)
+            destinations.check_for_factors(asked.safetensors, asked.huggingface)
     except TransientError:
         raise
     except CheckpointError as error:

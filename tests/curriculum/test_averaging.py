@@ -179,11 +179,18 @@ def test_no_export_spoils_the_model_that_the_adapters_sit_on(tmp_path, llama, sh
     transformers.AutoModelForCausalLM.from_pretrained(llama).save_pretrained(base, max_shard_size=shard_size)
     for kind in (transformers.AutoConfig, transformers.AutoTokenizer):
         kind.from_pretrained(llama).save_pretrained(tmp_path / "base")
+    if (index := base / "model.safetensors.index.json").exists():
+        shard = max(base.glob("*.safetensors"))
+        shard.rename(base / "odd.safetensors")
+        index.write_text(index.read_text().replace(shard.name, "odd.safetensors"))
+    (tmp_path / "config.json").write_text('{"of": "something else"}')
     before = {path: path.read_bytes() for path in base.iterdir()}
     model = {"lora": LORA, "pretrained": "base", "load_arguments": {"subfolder": subfolder}}
     file = curriculum(tmp_path, llama, stage("talks", "1ba"), model=model)
     assert "holds the pretrained model" in command("plan", file, f"export.huggingface={base}").output
     assert "only LoRA's factors" in command("plan", file, f"export.safetensors={base}/model.safetensors").output
+    both = f"export={{huggingface: {tmp_path}/new, safetensors: {tmp_path}/new/model.safetensors}}"
+    assert "only LoRA's factors" in command("plan", file, both).output
     train(file)
     assert "holds the pretrained model" in command("export", file, base).output
     for run in (file, tmp_path / "run"):
