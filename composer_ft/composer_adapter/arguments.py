@@ -109,9 +109,9 @@ def checkpoint_manager(
         allow_nonfinite=tuple(map(str, ensure_tuple(given["allow_nonfinite"]))),
         resumes_trunk=resumes_trunk,
     )
-    callbacks = ensure_tuple(given["callbacks"])
-    names_taken = savers.names_taken(callbacks, folder, options.filename)
-    savers.reserve_the_link(callbacks, folder, options.latest_filename)
+    others = savers.savers_in(folder, ensure_tuple(given["callbacks"]), run_name)
+    names_taken = savers.names_taken(others, folder, options.filename)
+    savers.reserve_the_link(others, folder, options.latest_filename)
     return ImportingManager(options, coordinator, names_taken)
 
 

@@ -17,9 +17,18 @@ from composer_ft.composer_adapter.internals.algorithms import is_composers
 from composer_ft.storage.backend import Backend
 from composer_ft.storage.registry import SCHEMES
 
+_RUN_NAME = "{run_name}"
+
 
 def savers_among(callbacks: Iterable[Callback]) -> list[CheckpointSaver]:
     return [callback for callback in callbacks if isinstance(callback, CheckpointSaver)]
+
+
+def savers_in(folder: str, callbacks: Iterable[Callback], run_name: str) -> list[CheckpointSaver]:
+    """Those that write into ``folder``. Either side may spell the run's name out."""
+    wanted = folder.replace(_RUN_NAME, run_name)
+    savers = savers_among(callbacks)
+    return [saver for saver in savers if _is_same_folder(_folder_of(saver).replace(_RUN_NAME, run_name), wanted)]
 
 
 def main_saver(arguments: dict[str, Any]) -> CheckpointSaver | None:
@@ -32,7 +41,7 @@ def main_saver(arguments: dict[str, Any]) -> CheckpointSaver | None:
     resumable = [saver for saver in savers if why_not_resumable(_settings_of(saver)) is None]
     if save_folder is None:
         return next(iter(resumable + savers), None)
-    return next((saver for saver in resumable if _is_same_folder(_folder_of(saver), str(save_folder))), None)
+    return next(iter(savers_in(str(save_folder), resumable, arguments.get("run_name") or _RUN_NAME)), None)
 
 
 def with_main_saver(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -55,14 +64,14 @@ def why_not_resumable(arguments: dict[str, Any]) -> str | None:
         return "save_num_checkpoints_to_keep=0"
     folder = str(arguments["save_folder"])
     has_other_scheme = "://" in folder and folder.partition("://")[0] not in SCHEMES
-    if has_other_scheme or set(re.findall(r"\{[^}]*\}", folder)) - {"{run_name}"}:
+    if has_other_scheme or set(re.findall(r"\{[^}]*\}", folder)) - {_RUN_NAME}:
         return f"save_folder={folder!r}"
     return None
 
 
-def names_taken(callbacks: Iterable[Callback], save_folder: str, save_filename: str) -> tuple[str, ...]:
-    """The file names under which savers among ``callbacks`` write into the trainer's own folder."""
-    names = tuple(saver.filename.filename for saver in _savers_in(save_folder, callbacks))
+def names_taken(savers: Iterable[CheckpointSaver], save_folder: str, save_filename: str) -> tuple[str, ...]:
+    """The file names under which ``savers`` write into the trainer's own folder."""
+    names = tuple(saver.filename.filename for saver in savers)
     if save_filename.lstrip("/") in names:
         raise ValueError(
             f"A CheckpointSaver callback and the trainer would both write {save_filename} in {save_folder}. "
@@ -71,15 +80,15 @@ def names_taken(callbacks: Iterable[Callback], save_folder: str, save_filename: 
     return names
 
 
-def reserve_the_link(callbacks: Iterable[Callback], save_folder: str, latest_filename: str | None) -> None:
-    """Keep savers among ``callbacks`` from writing the trainer's link to its latest checkpoint.
+def reserve_the_link(savers: Iterable[CheckpointSaver], save_folder: str, latest_filename: str | None) -> None:
+    """Keep ``savers`` in the trainer's own folder from writing its link to its latest checkpoint.
 
     A saver removes its link and makes it anew, and fails if a save in the background has made it in between.
     """
     if latest_filename is None or "://" in save_folder:
         return
     reserved = latest_filename.lstrip("/").replace("{rank}", "0")
-    for saver in _savers_in(save_folder, callbacks):
+    for saver in savers:
         if saver.latest_filename is not None and saver.latest_filename.filename.replace("{rank}", "0") == reserved:
             saver.latest_filename = None
 
@@ -156,10 +165,6 @@ def _settings_of(saver: CheckpointSaver) -> dict[str, Any]:
         "save_weights_only": saver.weights_only,
         "save_ignore_keys": saver.ignore_keys,
     }
-
-
-def _savers_in(folder: str, callbacks: Iterable[Callback]) -> list[CheckpointSaver]:
-    return [saver for saver in savers_among(callbacks) if _is_same_folder(_folder_of(saver), folder)]
 
 
 def _folder_of(saver: CheckpointSaver) -> str:

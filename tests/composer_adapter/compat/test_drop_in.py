@@ -373,6 +373,7 @@ def test_a_second_saver_writes_beside_a_run_that_stays_exact(tmp_path, update_in
     [
         (".", "latest-rank{rank}.pt", "ep0-ba2-rank0.pt"),
         (".", "latest-rank0.pt", "ep0-ba2-rank0.pt"),
+        ("../{run_name}", "latest-rank{rank}.pt", "ep0-ba2-rank0.pt"),
         (".", None, "w3.pt"),
         (".", "newest.pt", "w3.pt"),
         ("weights", "latest-rank{rank}.pt", "w3.pt"),
@@ -382,8 +383,8 @@ def test_a_second_saver_leaves_the_trainer_its_link_to_the_latest(folder, place,
     saver = CheckpointSaver(folder / place, "w{batch}.pt", save_interval="1ba", weights_only=True)
     options = {"save_interval": "2ba", "save_latest_filename": of_the_trainer, "save_in_background": False}
     with pytest.raises(Crash):
-        train(folder, saver, Log(crash_at=4), **options)
-    assert (folder / place / "latest-rank0.pt").readlink().name == target
+        train(folder, saver, Log(crash_at=4), run_name=folder.name, **options)
+    assert (folder / place.format(run_name=folder.name) / "latest-rank0.pt").readlink().name == target
 
 
 def test_a_kill_test_passes_with_a_second_saver(tmp_path):
