@@ -35,6 +35,7 @@ from composer_ft.composer_adapter.steps import Steps
 from composer_ft.data.loader import ResumableLoader
 from composer_ft.errors import ResumeError
 from composer_ft.ledger.config_diff import Config
+from composer_ft.ledger.repeats import repeats
 from composer_ft.ledger.resume_plan import Action, ResumePlan
 from composer_ft.session import NullSession, Session
 from composer_ft.torch_utils import determinism
@@ -173,6 +174,9 @@ class FitRunner:
             self._tracker.stay(self._state)
             return
         optimizer_has_sat_out = self._see_fit(trainer)
+        if plan.action is Action.START:
+            for message in repeats(self._tracker.ledger, plan.record, self._data.began_at_a_position):
+                warn(message)
         if plan.record.accepted_changes != plan.saved.accepted_changes:
             self._session.policy.request(SaveReason.CONFIG_CHANGE)
         try:

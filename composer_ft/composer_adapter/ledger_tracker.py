@@ -22,9 +22,9 @@ from composer_ft.data.cursors.finished import FinishedData
 from composer_ft.data.identity import global_batch_size, is_same_for_any_ranks
 from composer_ft.data.position import is_same_pass
 from composer_ft.errors import Preempted, ResumeError, SetupChangedError, StaleWeightsError
-from composer_ft.ledger.config_diff import Config, compare
+from composer_ft.ledger.config_diff import Config
 from composer_ft.ledger.records import FitRecord, Ledger
-from composer_ft.ledger.repeats import repeats
+from composer_ft.ledger.repeats import data_changes, is_the_same_data
 from composer_ft.ledger.resume_plan import (
     Action,
     FitRequest,
@@ -41,7 +41,6 @@ from composer_ft.utils.logging import first_few, log_info, warn
 _OF_THE_TRUNK = (
     "With its max_duration, this is the trunk's fit. To begin a new one here, give fit() a duration instead."
 )
-_MOVE_THE_DATA = {"batch_size", "data", "workers"}
 
 
 class Phase(enum.Enum):
@@ -212,7 +211,7 @@ class LedgerTracker:
             if self.ledger.is_the_trunks(self.record):
                 error.add_note(_OF_THE_TRUNK)
             raise
-        for message in (*plan.warnings, *(repeats(self.ledger, plan.record) if plan.action is Action.START else ())):
+        for message in plan.warnings:
             warn(message)
         self._schedule.note_plan(state, plan, self.call, self.position)
         self.phase = Phase.CALLED
@@ -243,7 +242,7 @@ class LedgerTracker:
     def trunks_fits_alike(self) -> list[int]:
         """The fits of the trunk that had the data of the call that was planned last."""
         records = enumerate(self.ledger.records[: self.ledger.inherited])
-        return [index for index, record in records if "data" not in _changed_keys(record, self.call.setup)]
+        return [index for index, record in records if is_the_same_data(record, self.call.setup)]
 
     def begin(self, state: State, plan: ResumePlan) -> None:
         """Open the plan's record, and put the clock and the learning rates where it stands."""
@@ -446,8 +445,8 @@ class LedgerTracker:
         suits_any_world_size = self.driven_by_trainer and is_same_for_any_ranks(state.dataloader)
         is_new = self._last_loader is not None and not is_same_pass(self._last_loader, state.dataloader)
         if self.position == self.ledger.inherited and (trunks := self.ledger.trunks_last) is not None:
-            moving = _MOVE_THE_DATA if suits_any_world_size else {*_MOVE_THE_DATA, "world_size"}
-            is_new |= not _changed_keys(trunks, setup).isdisjoint(moving)
+            changed = {change.key for change in data_changes(trunks, setup)}
+            is_new |= bool(changed - {"world_size"} if suits_any_world_size else changed)
         return FitRequest(
             name=name,
             clock=now,
@@ -509,10 +508,6 @@ def tracker_among(callbacks: Iterable[Callback]) -> LedgerTracker | None:
     """The tracker of the ``FitTracker`` among ``callbacks``, if there is one."""
     holders = (callback for callback in callbacks if isinstance(callback, TrackingCallback))
     return next((holder._tracker for holder in holders), None)  # noqa: SLF001
-
-
-def _changed_keys(record: FitRecord, setup: Config) -> set[str]:
-    return {change.key for change in compare(record.setup, setup)}
 
 
 def _restart_line(ledger: Ledger, run: str) -> str:

@@ -11,7 +11,7 @@ from composer_ft.data import libraries
 from composer_ft.data.fingerprint import Digested, fingerprint, spread
 from composer_ft.data.loader import ResumableLoader
 from composer_ft.data.mixture import Mixture
-from composer_ft.ledger.config_diff import BITWISE, FINGERPRINT, Config
+from composer_ft.ledger.config_diff import BITWISE, FINGERPRINT, SUBSET, Config
 from composer_ft.torch_utils.distributed import world_size
 from composer_ft.utils.caching import cache_by_identity
 
@@ -79,7 +79,7 @@ def describe_data(loader: Iterable[Any], epoch_length: int | None) -> Config:
     config["data"] |= {
         "dataset": type(dataset).__name__,
         "dataset length": length_of(dataset),
-        "train_subset_num_batches": None if epoch_length == length_of(loader) else epoch_length,
+        SUBSET: None if epoch_length == length_of(loader) else epoch_length,
     }
     if libraries.is_mosaic_stream(dataset):
         del config["data"]["dataset length"]  # It is one rank's share.

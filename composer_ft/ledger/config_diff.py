@@ -21,6 +21,12 @@ RANK_INVARIANT = "rank_invariant"
 FINGERPRINT = "fingerprint"
 """The suffix of the labels of data fingerprints."""
 
+SUBSET = "train_subset_num_batches"
+"""A label under ``data``. It says where an epoch ends, and not what is in it."""
+
+DATASET_ARGUMENT = "dataset."
+"""The prefix of labels under ``BITWISE``."""
+
 ATTRIBUTE = " (attribute)"
 """The suffix of the labels of an optimizer's or a scheduler's attributes that are named after no argument."""
 

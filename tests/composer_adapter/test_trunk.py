@@ -218,6 +218,35 @@ def test_data_that_cannot_continue_gets_a_warning(tmp_path, loader, repeats):
     assert ["may repeat samples" in text for text in warnings] == [True] * repeats
 
 
+class Stateless(torch.utils.data.IterableDataset):
+    def __init__(self, first=0):
+        self.first = first
+
+    def __iter__(self):
+        return (parts.Numbered(99, self.first)[index] for index in range(99))
+
+
+@pytest.mark.parametrize(
+    ("fits", "first_sample", "cause"),
+    [
+        ([(Stateless(), 4, 5)], 8, None),
+        ([(Stateless(), 6, None)], 0, "global batch size is 6, and was 4"),
+        ([(Stateless(200), 4, None)], 200, "dataset.first is 200, and was 0"),
+        ([(parts.Numbered(), 4, None), (Stateless(), 4, None)], 0, "the stream has no state_dict"),
+    ],
+)
+def test_a_stream_continues_or_gets_a_warning(tmp_path, fits, first_sample, cause):
+    def script(name, fits, **options):
+        trainer = parts.trainer(tmp_path / name, log := parts.Log(), **options)
+        for dataset, size, subset in fits:
+            trainer.fit(train_dataloader=DataLoader(dataset, size), duration="2ba", train_subset_num_batches=subset)
+        return log.batches[-2][0]
+
+    script("trunk", [(Stateless(), 4, None)])
+    got, warnings = parts.warned(lambda: script("branch", fits, start_from=tmp_path / "trunk"))
+    assert (got, [text.partition("has seen: ")[2] for text in warnings]) == (first_sample, [f"{cause}."] * bool(cause))
+
+
 def test_the_trunks_own_script_is_told_what_it_repeats_and_that_its_schedule_is_spent(tmp_path):
     def script(name, **options):
         net = parts.model()

@@ -2,18 +2,43 @@
 
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from composer.core import Callback
+from torch.utils.data import IterableDataset
 
 from composer_ft.checkpoint.weights import read_weights
 from composer_ft.errors import ResumeWarning, SetupChangedError
 from composer_ft.testing import Kill, KillTest
 from tests import parts
 from tests.curriculum.files import BASE, as_script, command, line_of, logged, stage, train, write
+from tests.ranks import on_ranks
 
 DECAY = {"name": "linear_decay"}
 MIXED = {"a": 2, "b": 1}
+
+
+class Counting(IterableDataset):
+    def __init__(self):
+        self.done = 0
+
+    def __iter__(self):
+        while self.done < 12:
+            self.done += 1
+            yield parts.Numbered(12)[self.done - 1]
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+def read(file):
+    rows = parts.Numbered(20, int(Path(file).read_text()))
+    return [rows[index] for index in range(20)]
 
 
 def place(tmp_path, name):
@@ -72,6 +97,42 @@ def test_a_branch_from_any_step_that_trains_the_rest_ends_on_the_trunks_bits(tmp
         log = logged(branch_of(tmp_path, {"step": step}, *stages, name=f"from{step}", **keys))
         assert (log.batches, log.rates) == (whole.batches[step:], whole.rates[step:])
         parts.assert_same(weights_of(tmp_path, f"from{step}"), weights_of(tmp_path, "trunk"))
+
+
+@pytest.mark.parametrize("data", ["stream", "counting"])
+@pytest.mark.parametrize("durations", [("2ba", "1ep"), ("1ep", "2ba")])
+def test_a_stream_continues_whatever_unit_the_durations_have(tmp_path, data, durations):
+    keys = {"datasets": BASE["datasets"] | {"counting": {"name": f"{__name__}.Counting"}}, "save_interval": "1ba"}
+    whole = trunk_of(tmp_path, stage(data, "1ba"), stage(data, durations[0]), **keys)
+    for step in (1, 2):
+        log = logged(branch_of(tmp_path, {"step": step}, stage(data, durations[1]), name=f"from{step}", **keys))
+        assert log.batches[: 3 - step] == whole.batches[step:]
+
+
+@pytest.mark.parametrize("data", ["stream", "counting"])
+@pytest.mark.parametrize(("before", "now"), [(0, 2), (2, 0)])
+def test_a_stream_under_other_workers_begins_anew_with_a_warning(tmp_path, data, before, now):
+    keys = {"datasets": BASE["datasets"] | {"counting": {"name": f"{__name__}.Counting"}}}
+    whole = trunk_of(tmp_path, stage(data, "1ba"), num_workers=before, **keys)
+    log, (warning,) = parts.warned(logged, branch_of(tmp_path, {}, stage(data, "1ba"), num_workers=now, **keys))
+    assert (log.batches, "may repeat samples" in warning, "workers" in warning) == (whole.batches, True, True)
+
+
+def test_a_stream_on_another_number_of_ranks_gets_a_warning(tmp_path):
+    trunk = write(place(tmp_path, "trunk"), stage("stream", "1ba"))
+    on_ranks(2, lambda: train(trunk))
+    _, warnings = parts.warned(train, branch_of(tmp_path, {}, stage("stream", "1ba")))
+    assert any("may repeat samples that the trunk has seen: world size is 1, and was 2" in text for text in warnings)
+
+
+def test_a_dataset_whose_rows_were_edited_gets_a_warning(tmp_path):
+    def with_first(value):
+        (tmp_path / "first").write_text(value)
+        return {"datasets": {"a": {"name": f"{__name__}.read", "file": str(tmp_path / "first")}}}
+
+    trunk_of(tmp_path, stage("a", "1ba"), **with_first("0"))
+    with pytest.warns(ResumeWarning, match="may repeat samples that the trunk has seen: fingerprint is"):
+        train(branch_of(tmp_path, {}, stage("a", "1ba"), **with_first("5")))
 
 
 def test_a_stage_with_the_name_and_duration_of_the_one_under_way_is_that_stage(tmp_path):

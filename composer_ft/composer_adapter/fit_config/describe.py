@@ -23,7 +23,7 @@ from composer_ft.composer_adapter.internals.trainer import ComposerTrainer
 from composer_ft.composer_adapter.learning_rates import KERNEL_CHOICES, LEARNING_RATE_KEYS, names_parameters
 from composer_ft.data.cursors.finished import FinishedData
 from composer_ft.data.identity import dataset_of, describe_data
-from composer_ft.ledger.config_diff import BITWISE, OF_ALL_RANKS, Config
+from composer_ft.ledger.config_diff import BITWISE, DATASET_ARGUMENT, OF_ALL_RANKS, Config
 from composer_ft.ledger.records import Groups
 from composer_ft.objects.fields import count_of
 from composer_ft.objects.walk import outer_variables
@@ -54,7 +54,7 @@ def describe_fit(state: State, groups: Groups, with_structure: bool) -> Config:
     if is_finished:
         return {key: config[key] for key in ("seed", "optimizer", "lr")}
     # A changed argument may mean other data, or only another cache size.
-    config[BITWISE] |= {f"dataset{path}": text for path, text in _dataset_arguments(dataset_of(loader)).items()}
+    config[BITWISE] |= _dataset_arguments(dataset_of(loader))
     for key, values in describe_data(loader, epoch_length(state)).items():
         config.setdefault(key, {}).update(values)
     return config
@@ -147,7 +147,7 @@ def _dataset_arguments(dataset: Any) -> dict[str, str]:
         name: PurePath(value).name if isinstance(value, str | PurePath) else value
         for name, value in _arguments_of(dataset).items()
     }
-    return {f".{name}": text for name, value in arguments.items() if (text := _plain(value)) is not None}
+    return {DATASET_ARGUMENT + name: text for name, value in arguments.items() if (text := _plain(value)) is not None}
 
 
 def _plain(value: Any) -> str | None:

@@ -8,7 +8,7 @@ from itertools import count, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from composer_ft.data import libraries
 from composer_ft.data.cursors.base import Cursor, skip_batches
@@ -18,6 +18,7 @@ from composer_ft.data.workers import WorkerSeeds
 from composer_ft.torch_utils import rng
 from composer_ft.torch_utils.equality import first_difference
 from composer_ft.torch_utils.internals.loaders import stop_workers
+from composer_ft.utils.logging import warn
 from composer_ft.utils.patching import replaced
 
 
@@ -112,6 +113,12 @@ class DelegateCursor(SeededCursor):
         return {**states, "is_at_edge": self._is_at_edge, "key": self._key, "turns": turns}
 
     def load_state_dict(self, state: dict[str, Any], verify: bool) -> None:
+        if len(state["turns"]) != self._workers and isinstance(dataset_of(self.loader), IterableDataset):
+            warn(
+                f"A stream's position was saved with {len(state['turns'])} workers, and does not hold for "
+                f"{self._workers}. So it begins at its start, and may repeat samples."
+            )
+            return
         self._unread = state["unread"]
         self._epoch_start = state["epoch_start"]
         self._latest = state["latest"]
