@@ -334,6 +334,13 @@ def test_so_does_another_of_the_users_packages(tmp_path, monkeypatch):
     assert passes_after_each(file, lambda line: install(tmp_path / "site", {"helper.py": line}, "folder")) == [2, 0, 2]
 
 
+def test_a_module_counts_in_a_folder_that_has_no_init_file(tmp_path):
+    (helper := tmp_path / "helper/deep/part.py").parent.mkdir(parents=True)
+    (tmp_path / "mine.py").write_text(MINE.replace("import helper", "from helper.deep.part import SCALE"))
+    file = write(tmp_path, stage("a", "2ba"), model="mine.Hooked", **EVALUATED)
+    assert passes_after_each(file, helper.write_text) == [2, 0, 2]
+
+
 def test_a_module_counts_that_only_the_finder_of_an_editable_install_knows(tmp_path, monkeypatch):
     class Finder:
         def find_spec(self, name, path=None, target=None):

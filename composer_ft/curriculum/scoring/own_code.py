@@ -91,10 +91,13 @@ def _own_spec_within(name: str, path: Sequence[str] | None) -> ModuleSpec | None
 
 def _found(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     """An editable install may bring a finder of its own, which Python asks after the one for ``sys.path``."""
-    finders = sys.meta_path[sys.meta_path.index(PathFinder) :] if path is None else [PathFinder]
-    with contextlib.suppress(KeyError):  # A folder without __init__.py needs its package to be imported.
+    finders = sys.meta_path[sys.meta_path.index(PathFinder) :]
+    try:
         return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
-    return None
+    except KeyError:  # It has found a folder without __init__.py, whose spec needs its package to be imported.
+        spec = ModuleSpec(name, None)
+        spec.submodule_search_locations = [str(Path(folder, name.rpartition(".")[2])) for folder in path or ()]
+        return spec
 
 
 def _places_of(spec: ModuleSpec) -> list[str]:
