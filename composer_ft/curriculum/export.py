@@ -4,7 +4,7 @@ import contextlib
 import posixpath
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ def export_finished_run(source: Source, curriculum: Curriculum, asked: Export) -
 
 def write_safetensors(weights: dict[str, torch.Tensor], path: str, dtype: str | None = None) -> None:
     """Write one file, with the network's own names, so that it loads them without Composer."""
-    if _has_factors(weights):
+    if destinations.has_factors(weights):
         destinations.check_for_factors(path)
     prefix = next((wrapper for wrapper in _WRAPPERS if all(name.startswith(wrapper) for name in weights)), "")
     tensors = _for_safetensors({name.removeprefix(prefix): tensor for name, tensor in weights.items()}, dtype)
@@ -64,7 +64,7 @@ def write_safetensors(weights: dict[str, torch.Tensor], path: str, dtype: str | 
 
 def write_mean(mean: Mean, path: str, dtype: str | None = None) -> None:
     """Write the mean of several checkpoints as ``write_safetensors`` does."""
-    if len(mean.singles) > 1 and _has_factors(mean.shapes):
+    if len(mean.singles) > 1 and destinations.has_factors(mean.shapes):
         warn(
             "This file has the means of LoRA's factors, whose product is not the mean of the checkpoints' updates. "
             "For that, export to a folder, with or without --adapter."
@@ -128,10 +128,6 @@ def write_adapter(
         for component in filter(None, (adapters.config_of(net), settings, model.tokenizer)):
             component.save_pretrained(scratch)
     log_info(f"Wrote {folder}.")
-
-
-def _has_factors(names: Iterable[str]) -> bool:
-    return any(".lora_" in name for name in names)
 
 
 def _model_for(source: Source, curriculum: Curriculum, saved: Weights | Mean) -> Any:

@@ -192,7 +192,8 @@ def test_no_export_spoils_the_model_that_the_adapters_sit_on(tmp_path, llama, sh
     both = f"export={{huggingface: {tmp_path}/new, safetensors: {tmp_path}/new/model.safetensors}}"
     assert "only LoRA's factors" in command("plan", file, both).output
     train(file)
-    assert "holds the pretrained model" in command("export", file, base).output
+    for folder in (base, base / "new/.."):
+        assert "holds the pretrained model" in command("export", file, folder).output
     for run in (file, tmp_path / "run"):
         for weights in (base / "model.safetensors", max(base.glob("*.safetensors"))):
             assert "only LoRA's factors" in command("export", run, weights).output
