@@ -34,6 +34,7 @@ from composer_ft.composer_adapter.loggers import progress_bar
 from composer_ft.composer_adapter.loggers.backend import RunContext
 from composer_ft.composer_adapter.loggers.logs import Logs, any_records
 from composer_ft.composer_adapter.restore import restore_for_inference
+from composer_ft.composer_adapter.run_name import run_name_for
 from composer_ft.composer_adapter.save_interval import Interval, IsDue, parse_interval
 from composer_ft.composer_adapter.trunk import Trunk
 from composer_ft.data.shared_memory import remove_stale_segments
@@ -425,7 +426,7 @@ def _open_session(
         return NullSession(coordinator), None, is_save_due
 
     arguments.check_save_names(given)
-    kwargs["run_name"] = arguments.run_name(kwargs.get("run_name"), must_be_stable=given["autoresume"])
+    kwargs["run_name"] = run_name_for(kwargs.get("run_name"), must_be_stable=given["autoresume"])
     manager = arguments.checkpoint_manager(given, kwargs["run_name"], coordinator, resumes_trunk)
     if monitor_among(callbacks) is None:
         callbacks.append(Preemption())

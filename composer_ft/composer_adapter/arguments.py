@@ -15,7 +15,7 @@ from composer_ft.composer_adapter import parallel
 from composer_ft.composer_adapter.clock import to_timestamp
 from composer_ft.composer_adapter.compat import savers
 from composer_ft.composer_adapter.import_checkpoint import ImportingManager
-from composer_ft.composer_adapter.internals.trainer import generate_run_name
+from composer_ft.composer_adapter.run_name import run_name_for
 from composer_ft.ledger.branching import Resumes
 from composer_ft.ledger.time import Stamp
 from composer_ft.storage import branching
@@ -150,16 +150,7 @@ def start_from(given: dict[str, Any]) -> branching.StartFrom | None:
         raise ValueError("start_from needs a save_folder of the branch's own, and autoresume=True.")
     if given.get("load_path") is not None:
         raise ValueError("start_from and load_path both say where the run begins. Give one of them.")
-    folder = format_name_with_dist(str(given["save_folder"]), run_name(given.get("run_name"), must_be_stable=True))
+    run_name = run_name_for(given.get("run_name"), must_be_stable=True)
+    folder = format_name_with_dist(str(given["save_folder"]), run_name)
     branching.check_apart(start, folder)
     return start
-
-
-def run_name(given: str | None, must_be_stable: bool) -> str:
-    """The name that Composer would use. For a restart it has to be the same in every attempt."""
-    for name in (given, os.getenv("COMPOSER_RUN_NAME"), os.getenv("RUN_NAME")):
-        if name is not None:
-            return name
-    if must_be_stable:
-        raise ValueError("When autoresume=True, the `run_name` must be specified.")
-    return generate_run_name()

@@ -14,6 +14,7 @@ from composer.utils.checkpoint import get_save_filename
 from composer_ft.attempts import record
 from composer_ft.checkpoint import links
 from composer_ft.composer_adapter.internals.algorithms import is_composers
+from composer_ft.composer_adapter.run_name import stable_run_name
 from composer_ft.storage.backend import Backend
 from composer_ft.storage.registry import SCHEMES
 
@@ -41,7 +42,8 @@ def main_saver(arguments: dict[str, Any]) -> CheckpointSaver | None:
     resumable = [saver for saver in savers if why_not_resumable(_settings_of(saver)) is None]
     if save_folder is None:
         return next(iter(resumable + savers), None)
-    return next(iter(savers_in(str(save_folder), resumable, arguments.get("run_name") or _RUN_NAME)), None)
+    run_name = stable_run_name(arguments.get("run_name")) or _RUN_NAME
+    return next(iter(savers_in(str(save_folder), resumable, run_name)), None)
 
 
 def with_main_saver(arguments: dict[str, Any]) -> dict[str, Any]:

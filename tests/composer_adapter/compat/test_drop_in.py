@@ -387,6 +387,13 @@ def test_a_second_saver_leaves_the_trainer_its_link_to_the_latest(folder, place,
     assert (folder / place.format(run_name=folder.name) / "latest-rank0.pt").readlink().name == target
 
 
+def test_a_saver_stands_for_the_save_arguments_however_its_folder_is_spelled(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUN_NAME", "named")
+    saver = CheckpointSaver(tmp_path / "{run_name}", save_interval="3ba")
+    train(tmp_path / "named", saver, run_name=None)
+    assert Path(saver.saved_checkpoints[0]).name == "ep0-ba3-rank0.pt"
+
+
 def test_a_kill_test_passes_with_a_second_saver(tmp_path):
     def script(folder, probe):
         saver = CheckpointSaver(folder / "more", save_interval="1ba", num_checkpoints_to_keep=2)
