@@ -58,8 +58,6 @@ class DataPosition:
         self._carried: tuple[str, ...] = (_BY_NAME,)
         """The prefixes of saved objects that a later fit may still build."""
         self._follows_a_checkpoint = False
-        self.began_at_a_position = False
-        """Whether this fit's loader was put where an earlier fit has left off."""
 
     @property
     def cursor(self) -> Cursor:
@@ -134,10 +132,8 @@ class DataPosition:
                 self._implicit.take_up(f"{earlier}/", f"{index}/")
                 if str(earlier) in self._left:
                     self._left[self._name] = self._left.pop(str(earlier))
-        position = left if is_same_pass else self._left.get(self._name)
-        self.began_at_a_position = position is not None
         # Not verified, as the script may well change a transform between two fits.
-        self._cursor.restore(position, verify=False)
+        self._cursor.restore(left if is_same_pass else self._left.get(self._name), verify=False)
 
     def state_dict(self) -> dict[str, Any]:
         cursor = self.cursor.save()  # First, as it brings the tally up to date.

@@ -35,7 +35,8 @@ from composer_ft.composer_adapter.steps import Steps
 from composer_ft.data.loader import ResumableLoader
 from composer_ft.errors import ResumeError
 from composer_ft.ledger.config_diff import Config
-from composer_ft.ledger.repeats import repeats
+from composer_ft.ledger.records import FitRecord
+from composer_ft.ledger.repeats import continued_stream, repeats
 from composer_ft.ledger.resume_plan import Action, ResumePlan
 from composer_ft.session import NullSession, Session
 from composer_ft.torch_utils import determinism
@@ -175,8 +176,7 @@ class FitRunner:
             return
         optimizer_has_sat_out = self._see_fit(trainer)
         if plan.action is Action.START:
-            for message in repeats(self._tracker.ledger, plan.record, self._data.began_at_a_position):
-                warn(message)
+            self._compare_with_the_trunk(plan.record)
         if plan.record.accepted_changes != plan.saved.accepted_changes:
             self._session.policy.request(SaveReason.CONFIG_CHANGE)
         try:
@@ -190,6 +190,13 @@ class FitRunner:
                 self._train(trainer, plan, train)
         finally:
             self._objects.end_fit(self._data.encode_objects)
+
+    def _compare_with_the_trunk(self, record: FitRecord) -> None:
+        ledger = self._tracker.ledger
+        for message in repeats(ledger, record, self._data.cursor.goes_on_across_epochs):
+            warn(message)
+        if (notice := continued_stream(ledger, record)) is not None:
+            log_info(notice)
 
     def _prepare_retry(self) -> None:
         """After a fit has raised, make this call resume it: from its checkpoint if it has one, else from memory."""

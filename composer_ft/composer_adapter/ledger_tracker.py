@@ -24,7 +24,6 @@ from composer_ft.data.position import is_same_pass
 from composer_ft.errors import Preempted, ResumeError, SetupChangedError, StaleWeightsError
 from composer_ft.ledger.config_diff import Config
 from composer_ft.ledger.records import FitRecord, Ledger
-from composer_ft.ledger.repeats import data_changes, is_the_same_data
 from composer_ft.ledger.resume_plan import (
     Action,
     FitRequest,
@@ -35,6 +34,7 @@ from composer_ft.ledger.resume_plan import (
     plan_trunk,
     resolve_total,
 )
+from composer_ft.ledger.same_data import data_changes, is_the_same_data
 from composer_ft.ledger.time import Span, Stamp
 from composer_ft.utils.logging import first_few, log_info, warn
 

@@ -11,7 +11,8 @@ from composer_ft.data import libraries
 from composer_ft.data.fingerprint import Digested, fingerprint, spread
 from composer_ft.data.loader import ResumableLoader
 from composer_ft.data.mixture import Mixture
-from composer_ft.ledger.config_diff import BITWISE, FINGERPRINT, SUBSET, Config
+from composer_ft.data.stream_files import digest_of_files
+from composer_ft.ledger.config_diff import BITWISE, FINGERPRINT, STREAM, SUBSET, Config
 from composer_ft.torch_utils.distributed import world_size
 from composer_ft.utils.caching import cache_by_identity
 
@@ -83,6 +84,8 @@ def describe_data(loader: Iterable[Any], epoch_length: int | None) -> Config:
     }
     if libraries.is_mosaic_stream(dataset):
         del config["data"]["dataset length"]  # It is one rank's share.
+    elif isinstance(dataset, IterableDataset):
+        config[STREAM] = {f"files' {FINGERPRINT}": digest_of_files(dataset)}
     for key, values in _describe_dataset(dataset).items():
         config[key] = {**config.get(key, {}), **values}
     if versions := libraries.describe_versions(dataset):

@@ -103,6 +103,18 @@ def describe_versions(dataset: Any) -> dict[str, str]:
     return {"datasets": sys.modules["datasets"].__version__} if holds_a_stream else {}
 
 
+def sources_of(value: Any) -> list[Any] | None:
+    """What a Hugging Face stream, or a step of one, reads from. None for any other object."""
+    if is_hugging_face_stream(value):
+        return [value._ex_iterable]
+    if _is_a(value, "datasets.iterable_dataset", "_BaseExamplesIterable"):
+        steps = [getattr(value, name, None) for name in ("ex_iterable", "ex_iterables")]
+        return [*steps, *getattr(value, "kwargs", {}).values()]
+    if _is_a(value, "datasets.utils.track", "TrackedIterableFromGenerator"):
+        return list(value.args)
+    return None
+
+
 def describe_dataset(dataset: Any) -> Config | None:
     """What a library can tell of a dataset's identity, or None for a dataset of no known library."""
     if _is_a(dataset, "datasets", "Dataset"):

@@ -27,6 +27,9 @@ SUBSET = "train_subset_num_batches"
 DATASET_ARGUMENT = "dataset."
 """The prefix of labels under ``BITWISE``."""
 
+STREAM = "stream"
+"""The key of what tells two streams apart for a branch. It is too unsure for a restart, so ``compare`` passes it."""
+
 ATTRIBUTE = " (attribute)"
 """The suffix of the labels of an optimizer's or a scheduler's attributes that are named after no argument."""
 
@@ -87,7 +90,7 @@ def compare(saved: Config, now: Config) -> list[Change]:
     if all(config.get(BITWISE, {}).get(RANK_INVARIANT) is True for config in (saved, now)):
         now = {key: values for key, values in now.items() if key != "world_size"}
     for key, values in now.items():
-        for label, value in values.items():
+        for label, value in values.items() if key != STREAM else ():
             before = saved.get(key, {}).get(label, value)
             if label.endswith(FINGERPRINT) and isinstance(before, float) and isinstance(value, float):
                 same = same_fingerprint(before, value)

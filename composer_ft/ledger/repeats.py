@@ -3,45 +3,29 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from composer_ft.ledger.config_diff import BITWISE, DATASET_ARGUMENT, FINGERPRINT, SUBSET, Change, Config, compare
+from composer_ft.ledger.config_diff import FINGERPRINT, Change, Config, compare
 from composer_ft.ledger.records import FitRecord, Ledger
+from composer_ft.ledger.same_data import are_stages, data_changes, is_the_same_data
 
 _Samples = tuple[int | None, Any]
 """A dataset's length and fingerprint."""
-_OF_THE_READING = ("batch_size", "workers", "world_size")
 
 
-def data_changes(saved: FitRecord, setup: Config) -> list[Change]:
-    """What keeps a fit with this ``setup`` from getting the batches that would have followed those of ``saved``.
-
-    Within one script the same object shows that. A branch has only the descriptions, and all that tells two of a
-    script's streams apart may be their arguments.
-    """
-    changes = [change for change in compare(saved.setup, setup) if change.label != SUBSET]
-    goes_by_arguments = "workers" in setup and not ("model" in setup and _is_a_stage(saved))
-    arguments = [change for change in changes if change.key == BITWISE and change.label.startswith(DATASET_ARGUMENT)]
-    return [change for change in changes if change.key in ("data", *_OF_THE_READING)] + arguments * goes_by_arguments
-
-
-def is_the_same_data(saved: FitRecord, setup: Config) -> bool:
-    """Whether only the way of reading it may differ."""
-    return all(change.key in _OF_THE_READING for change in data_changes(saved, setup))
-
-
-def repeats(ledger: Ledger, record: FitRecord, has_a_position: bool) -> Iterator[str]:
+def repeats(ledger: Ledger, record: FitRecord, goes_on_across_epochs: bool) -> Iterator[str]:
     """Give the warnings for a fit that begins. A curriculum knows more of a trunk that is one too.
 
-    ``has_a_position`` says that its loader was put where an earlier fit has left off.
+    ``goes_on_across_epochs`` says that its loader reads on from an earlier fit's position, even in a new epoch.
     """
     if not ledger.inherited:
         return
     title = record.title(len(ledger.records))
-    if not has_a_position and (cause := _why_begun_anew(ledger, record)):
+    is_continued = goes_on_across_epochs or record.start.batch_in_epoch > 0
+    if not is_continued and (cause := _why_begun_anew(ledger, record)):
         yield (
-            f"{title[0].upper()}{title[1:]} begins its data at the start, so it may repeat samples that the trunk has "
-            f"seen: {cause}."
+            f"{title[0].upper()}{title[1:]} begins its data at the start ({cause}). If that is the data which the "
+            "trunk left within a pass, it may repeat samples."
         )
-    trunks = [saved for saved in ledger.records[: ledger.inherited] if not (_is_a_stage(saved) and _is_a_stage(record))]
+    trunks = [saved for saved in ledger.records[: ledger.inherited] if not are_stages(saved.setup, record.setup)]
     if record.name and any(_is_the_same_fit(saved, record) for saved in trunks):
         yield f"The trunk has finished a fit like {title} by then. A branch calls only the fits that follow."
     seen = [samples for saved in ledger.own_records for samples in _samples_of(saved).values()]
@@ -56,30 +40,49 @@ def repeats(ledger: Ledger, record: FitRecord, has_a_position: bool) -> Iterator
             return
 
 
+def continued_stream(ledger: Ledger, record: FitRecord) -> str | None:
+    """Say so if a script's first fit takes up the trunk's stream, as nothing proves that it is the same."""
+    trunks = ledger.trunks_last
+    if trunks is None or ledger.own_records or not record.start.batch_in_epoch:
+        return None
+    if _samples_of(record) or are_stages(trunks.setup, record.setup):
+        return None
+    return (
+        f"The stream has the class, the arguments and the files of the trunk's, so it continues after batch "
+        f"{record.start.batch_in_epoch:,} of its epoch. If it is other data, give it a class of its own."
+    )
+
+
 def _why_begun_anew(ledger: Ledger, record: FitRecord) -> str | None:
-    """Name the cause if the trunk has left this stream within a pass, or if a curriculum's file does not show it."""
-    for index, saved in reversed(list(enumerate(ledger.records))):
-        changes = data_changes(saved, record.setup)
-        are_stages = _is_a_stage(saved) and _is_a_stage(record)
-        # A file names its data, which is then the same even if its contents are not.
-        others = [change for change in changes if not (are_stages and change.label.endswith(FINGERPRINT))]
-        if any(change.key == "data" for change in others):
-            continue
-        if index >= ledger.inherited or _has_ended_its_pass(saved) or "sources" in record.setup["data"]:
-            return None
-        described = [f"{change.label} is {change.now}, and was {change.saved}" for change in changes]
-        if are_stages:
-            return "; ".join(described) if any(change.key != "batch_size" for change in changes) else None
-        return None if _samples_of(record) else "; ".join(described) or "the stream has no state_dict"
-    return None
+    """For a script's stream, and for what a curriculum cannot see in its file. A mixture has no epochs."""
+    saved = _last_use(ledger, record)
+    if saved is None or saved in ledger.own_records or _has_ended_its_pass(saved) or "sources" in record.setup["data"]:
+        return None
+    changes = data_changes(saved, record.setup)
+    cause = "; ".join(f"{change.label}: {change.saved} then, {change.now} now" for change in changes)
+    if are_stages(saved.setup, record.setup):
+        return cause if any(change.key != "batch_size" for change in changes) else None
+    return None if _samples_of(record) else cause or "another fit has come between"
+
+
+def _last_use(ledger: Ledger, record: FitRecord) -> FitRecord | None:
+    """The last fit on the same data, or else on what may be the same."""
+    same = [saved for saved in ledger.records if is_the_same_data(saved, record.setup)]
+    alike = [
+        saved
+        for saved in ledger.records[: ledger.inherited]
+        if not any(_shows_other_data(change, saved, record) for change in data_changes(saved, record.setup))
+    ]
+    return next(reversed(same or alike), None)
+
+
+def _shows_other_data(change: Change, saved: FitRecord, record: FitRecord) -> bool:
+    """A curriculum names its data, which is then the same even if some rows were edited."""
+    return change.key == "data" and not (change.label.endswith(FINGERPRINT) and are_stages(saved.setup, record.setup))
 
 
 def _has_ended_its_pass(record: FitRecord) -> bool:
     return record.now.batch_in_epoch in (0, record.epoch_length)
-
-
-def _is_a_stage(record: FitRecord) -> bool:
-    return "model" in record.setup
 
 
 def _is_the_same_fit(saved: FitRecord, record: FitRecord) -> bool:

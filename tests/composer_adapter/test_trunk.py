@@ -1,7 +1,12 @@
 """``Trainer(start_from=...)``: what a script's branch takes over from its trunk."""
 
+import json
+import re
 import shutil
+from itertools import islice
+from pathlib import Path
 
+import datasets
 import pytest
 import torch
 from composer.algorithms import EMA
@@ -10,7 +15,7 @@ from composer.core import Callback
 from composer.loggers import InMemoryLogger
 from composer.optim import CosineAnnealingScheduler, LinearScheduler
 from torch.optim.lr_scheduler import LambdaLR, StepLR
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from composer_ft.algorithms import SpikeGuard
 from composer_ft.data import Mixture, ResumableLoader
@@ -75,7 +80,7 @@ def test_a_branch_that_trains_the_rest_has_the_trunks_batches_and_bits(tmp_path,
 
 
 @pytest.mark.parametrize("kind", ["own generator", "mixture", "stream"])
-@pytest.mark.filterwarnings("ignore:Fit 4 .* begins a new pass")
+@pytest.mark.filterwarnings("ignore:Fit 4 .* begins (a new pass|its data)")
 def test_a_loader_of_an_earlier_fit_goes_on_where_the_trunk_left_it(tmp_path, kind):
     def script(name, first, *callbacks, **options):
         trainer = parts.trainer(tmp_path / name, *callbacks, **options)
@@ -218,33 +223,66 @@ def test_data_that_cannot_continue_gets_a_warning(tmp_path, loader, repeats):
     assert ["may repeat samples" in text for text in warnings] == [True] * repeats
 
 
-class Stateless(torch.utils.data.IterableDataset):
-    def __init__(self, first=0):
-        self.first = first
+class Lines(torch.utils.data.IterableDataset):
+    def __init__(self, files, language="en"):
+        self._files = files
+        self.language = language
+        self.done = 0
 
     def __iter__(self):
-        return (parts.Numbered(99, self.first)[index] for index in range(99))
+        for line in Path(self._files[0]).read_text().splitlines():
+            yield sample_of(json.loads(line))
 
 
-@pytest.mark.parametrize(
-    ("fits", "first_sample", "cause"),
-    [
-        ([(Stateless(), 4, 5)], 8, None),
-        ([(Stateless(), 6, None)], 0, "global batch size is 6, and was 4"),
-        ([(Stateless(200), 4, None)], 200, "dataset.first is 200, and was 0"),
-        ([(parts.Numbered(), 4, None), (Stateless(), 4, None)], 0, "the stream has no state_dict"),
-    ],
-)
-def test_a_stream_continues_or_gets_a_warning(tmp_path, fits, first_sample, cause):
-    def script(name, fits, **options):
-        trainer = parts.trainer(tmp_path / name, log := parts.Log(), **options)
-        for dataset, size, subset in fits:
-            trainer.fit(train_dataloader=DataLoader(dataset, size), duration="2ba", train_subset_num_batches=subset)
+class LinesWithState(Lines):
+    def __iter__(self):
+        for sample in islice(super().__iter__(), self.done, None):
+            self.done += 1
+            yield sample
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+def sample_of(row):
+    return parts.Numbered(999)[row["number"]]
+
+
+def streamed(kind, folder, size=4):
+    files = [f"{folder}/train.jsonl"]
+    if kind != "datasets":
+        return DataLoader({"plain": Lines, "state": LinesWithState}[kind](files), size)
+    rows = datasets.load_dataset("json", data_files=files, split="train", streaming=True)
+    return DataLoader(rows, size, collate_fn=lambda rows: default_collate([sample_of(row) for row in rows]))
+
+
+@pytest.mark.parametrize("kind", ["plain", "state", "datasets"])
+def test_a_stream_continues_if_it_is_the_trunks_and_else_gets_a_warning(tmp_path, monkeypatch, notices, kind):
+    def script(name, *loaders, subset=None, **options):
+        trainer = parts.trainer(name, log := parts.Log(), **options)
+        for loader in loaders:
+            trainer.fit(train_dataloader=loader, duration="2ba", train_subset_num_batches=subset)
         return log.batches[-2][0]
 
-    script("trunk", [(Stateless(), 4, None)])
-    got, warnings = parts.warned(lambda: script("branch", fits, start_from=tmp_path / "trunk"))
-    assert (got, [text.partition("has seen: ")[2] for text in warnings]) == (first_sample, [f"{cause}."] * bool(cause))
+    def branch(name, *loaders, **options):
+        first, warnings = parts.warned(lambda: script(name, *loaders, start_from="trunk", **options))
+        return first, [re.search(r"at the start \(([^:)]*)", text)[1] for text in warnings]
+
+    monkeypatch.chdir(tmp_path)
+    for folder, first in (("web", 100), ("moved", 100), ("code", 200)):
+        Path(folder).mkdir()
+        Path(folder, "train.jsonl").write_text("".join(f'{{"number": {first + row}}}\n' for row in range(40)))
+    script("trunk", streamed(kind, "web"))
+    assert branch("same", streamed(kind, "moved"), subset=5) == (108, [])
+    assert "so it continues after batch 2 of its epoch" in "".join(notices())
+    assert branch("other", streamed(kind, "code")) == (200, ["files' fingerprint"])
+    assert branch("larger", streamed(kind, "web", 6)) == (100, ["global batch size"])
+    assert branch("later", parts.loader(), streamed(kind, "web")) == (100, ["another fit has come between"])
+    if kind == "plain":
+        assert branch("german", DataLoader(Lines(["web/train.jsonl"], "de"), 4)) == (100, ["dataset.language"])
 
 
 def test_the_trunks_own_script_is_told_what_it_repeats_and_that_its_schedule_is_spent(tmp_path):

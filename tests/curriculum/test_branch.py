@@ -122,7 +122,7 @@ def test_a_stream_on_another_number_of_ranks_gets_a_warning(tmp_path):
     trunk = write(place(tmp_path, "trunk"), stage("stream", "1ba"))
     on_ranks(2, lambda: train(trunk))
     _, warnings = parts.warned(train, branch_of(tmp_path, {}, stage("stream", "1ba")))
-    assert any("may repeat samples that the trunk has seen: world size is 1, and was 2" in text for text in warnings)
+    assert any("at the start (world size: 2 then, 1 now)" in text for text in warnings)
 
 
 def test_a_dataset_whose_rows_were_edited_gets_a_warning(tmp_path):
@@ -131,7 +131,7 @@ def test_a_dataset_whose_rows_were_edited_gets_a_warning(tmp_path):
         return {"datasets": {"a": {"name": f"{__name__}.read", "file": str(tmp_path / "first")}}}
 
     trunk_of(tmp_path, stage("a", "1ba"), **with_first("0"))
-    with pytest.warns(ResumeWarning, match="may repeat samples that the trunk has seen: fingerprint is"):
+    with pytest.warns(ResumeWarning, match=r"begins its data at the start \(fingerprint"):
         train(branch_of(tmp_path, {}, stage("a", "1ba"), **with_first("5")))
 
 

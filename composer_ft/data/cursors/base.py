@@ -38,6 +38,11 @@ class Cursor(abc.ABC):
         """Whether it can resume in mid-epoch. It cannot if the checkpoint is one of Composer's."""
         return True
 
+    @property
+    def goes_on_across_epochs(self) -> bool:
+        """Whether it holds a position from which even a new epoch reads on."""
+        return False
+
     def exactness_warnings(self) -> list[str]:
         """Why a resume may not be exact, each with its fix."""
         return []

@@ -18,7 +18,6 @@ from composer_ft.data.workers import WorkerSeeds
 from composer_ft.torch_utils import rng
 from composer_ft.torch_utils.equality import first_difference
 from composer_ft.torch_utils.internals.loaders import stop_workers
-from composer_ft.utils.logging import warn
 from composer_ft.utils.patching import replaced
 
 
@@ -95,6 +94,10 @@ class DelegateCursor(SeededCursor):
         self._turns = list(range(self._workers))
         self._handed_out = 0
 
+    @property
+    def goes_on_across_epochs(self) -> bool:
+        return self._latest is not None and isinstance(dataset_of(self.loader), ContinuesAcrossEpochs)
+
     def exactness_warnings(self) -> list[str]:
         warnings = []
         if libraries.holds_a_lossy_stream(self.loader):
@@ -114,11 +117,7 @@ class DelegateCursor(SeededCursor):
 
     def load_state_dict(self, state: dict[str, Any], verify: bool) -> None:
         if len(state["turns"]) != self._workers and isinstance(dataset_of(self.loader), IterableDataset):
-            warn(
-                f"A stream's position was saved with {len(state['turns'])} workers, and does not hold for "
-                f"{self._workers}. So it begins at its start, and may repeat samples."
-            )
-            return
+            return  # Each worker has a state of its own, so the stream begins at its start.
         self._unread = state["unread"]
         self._epoch_start = state["epoch_start"]
         self._latest = state["latest"]
@@ -133,7 +132,7 @@ class DelegateCursor(SeededCursor):
 
     def open(self, epoch: int, position: int, length: int | None) -> Iterator[Any]:
         self._catch_up()
-        if not position and self._latest is not None and isinstance(dataset_of(self.loader), ContinuesAcrossEpochs):
+        if not position and self.goes_on_across_epochs:
             self._epoch_start = self._latest
         self._turns = self._turns if position else list(range(self._workers))
         self._handed_out = 0

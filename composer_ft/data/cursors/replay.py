@@ -144,6 +144,10 @@ class IteratorCursor(Cursor):
         self._used = 0
         self._taken = taken
 
+    @property
+    def goes_on_across_epochs(self) -> bool:
+        return self._used > 0
+
     def exactness_warnings(self) -> list[str]:
         return ["an iterator's randomness cannot be repeated: pass a loader whose __iter__ returns a new iterator"]
 
