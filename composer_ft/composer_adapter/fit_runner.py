@@ -23,6 +23,7 @@ from composer_ft.composer_adapter.fit_state import ComposerFitState
 from composer_ft.composer_adapter.guarding import GuardAlgorithm, Rewind
 from composer_ft.composer_adapter.import_checkpoint import ImportingManager
 from composer_ft.composer_adapter.internals import trainer as internals
+from composer_ft.composer_adapter.internals.steps import counting_nothing_in
 from composer_ft.composer_adapter.internals.timing import interval_of
 from composer_ft.composer_adapter.ledger_tracker import LedgerTracker
 from composer_ft.composer_adapter.loader_errors import LoaderErrors
@@ -301,7 +302,7 @@ class FitRunner:
                 internals.expecting_no_batch(state) if is_loaded else contextlib.nullcontext(),
                 internals.around_events(trainer, self._before_event, partial(self._after_event, trainer), _FOLLOWED),
                 internals.without_idle_work(trainer, own_kinds(state.callbacks), GuardAlgorithm),
-                internals.padding_batches(trainer, lambda: self._data.cursor.is_padding),
+                counting_nothing_in(internals.train_data_spec(trainer), lambda batch: self._data.cursor.is_padding),
                 self._steps.training(trainer, record.run_start.batch - record.start.batch),
             ):
                 train()

@@ -7,7 +7,7 @@ from typing import Any
 import composer
 from composer.core import Event, State
 
-from composer_ft.composer_adapter import parallel
+from composer_ft.composer_adapter import even_passes, parallel
 from composer_ft.composer_adapter.fit_state import ComposerFitState
 from composer_ft.composer_adapter.internals.steps import with_totals_known_early
 from composer_ft.composer_adapter.internals.trainer import train_data_spec
@@ -16,6 +16,7 @@ from composer_ft.composer_adapter.invariance.fit import Invariance
 from composer_ft.composer_adapter.step_totals import StepTotals
 from composer_ft.data.microbatches import Cut
 from composer_ft.session import NullSession, Session
+from composer_ft.utils.patching import replaced
 
 
 class Steps:
@@ -29,6 +30,7 @@ class Steps:
         self._gradients = None if is_invariant else parallel.GradientSync(state)
         self._totals: StepTotals | None = None
         self._spec: composer.DataSpec | None = None
+        self._is_training = False
         self.follows_events = False
         """Whether ``before_event`` has anything to do. A call at each event would show in a step of 3 ms."""
 
@@ -59,6 +61,16 @@ class Steps:
     @contextlib.contextmanager
     def training(self, trainer: composer.Trainer, offset: int) -> Iterator[None]:
         """Surround Composer's loop. ``offset`` leads from the trainer's clock to the run's."""
+        with (
+            replaced(self, "_is_training", True),
+            even_passes.in_training(trainer),
+            even_passes.in_evaluations(trainer),
+            self._stepping(trainer, offset),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def _stepping(self, trainer: composer.Trainer, offset: int) -> Iterator[None]:
         invariance = self._invariance
         has_survivors = isinstance(self._session, Session) and self._session.coordinator.size > 1
         if invariance is None and not (has_survivors and self._fit.can_be_saved_by_one_rank):
@@ -80,9 +92,9 @@ class Steps:
 
     def evaluating(self, trainer: composer.Trainer) -> contextlib.AbstractContextManager[None]:
         """Surround a call of ``eval()``. One that a hook makes is within ``training``, which has seen to it."""
-        if self._invariance is None or self.follows_events:
+        if self._is_training:
             return contextlib.nullcontext()
-        return self._invariance.evaluating(trainer)
+        return even_passes.in_evaluations(trainer) if self._invariance is None else self._invariance.evaluating(trainer)
 
     def batches(self, open_loader: Callable[[Cut | None], Iterator[Any]], is_training: bool) -> Iterator[Any]:
         """Open the loader that the trainer is about to read."""

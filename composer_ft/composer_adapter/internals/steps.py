@@ -117,6 +117,31 @@ def without_padding(spec: DataSpec) -> _Patch:
     return patching.replaced(loader.sampler, "total_size", len(loader.dataset))
 
 
+@contextlib.contextmanager
+def counting_nothing_in(spec: DataSpec, is_padding: Callable[[Any], bool]) -> Iterator[None]:
+    """Count no samples and no tokens in a batch that is padding. Composer weighs its loss by that count."""
+
+    def count(own: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        return 0 if is_padding(batch) else own(batch, *args, **kwargs)
+
+    with _wrapped(spec, "get_num_samples_in_batch", count), _wrapped(spec, "get_num_tokens_in_batch", count):
+        yield
+
+
+def scoring_unless(trainer: composer.Trainer, is_padding: Callable[[], bool]) -> _Patch:
+    """Update no metric while a microbatch of padding runs. The model stays untouched, as its attributes are state."""
+    model = trainer._original_model
+
+    class StandIn:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(model, name)
+
+        def update_metric(self, *args: Any) -> Any:
+            return None if is_padding() else model.update_metric(*args)
+
+    return patching.replaced(trainer, "_original_model", StandIn())
+
+
 def has_batch_transforms(spec: DataSpec) -> bool:
     return spec.batch_transforms != spec._default_transforms
 

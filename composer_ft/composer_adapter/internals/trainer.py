@@ -113,19 +113,6 @@ def train_data_spec(trainer: composer.Trainer) -> composer.DataSpec:
     return trainer._train_data_spec
 
 
-@contextlib.contextmanager
-def padding_batches(trainer: composer.Trainer, is_padding: Callable[[], bool]) -> Iterator[None]:
-    """Count no samples and no tokens in padding batches. Composer weighs a rank's loss by that count."""
-    spec = train_data_spec(trainer)
-
-    def patched(name: str) -> _Patch:
-        count = getattr(spec, name)
-        return patching.replaced(spec, name, lambda *args, **kwargs: 0 if is_padding() else count(*args, **kwargs))
-
-    with patched("get_num_samples_in_batch"), patched("get_num_tokens_in_batch"):
-        yield
-
-
 def expecting_no_batch(state: State) -> _Patch:
     """Silence the warnings about a resume at an epoch's end, which trains no batch and then steps the schedulers."""
     for optimizer in state.optimizers:

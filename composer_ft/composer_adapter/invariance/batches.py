@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from composer.core import DataSpec
 
-from composer_ft.composer_adapter.internals.steps import has_batch_transforms
+from composer_ft.composer_adapter.internals.steps import counting_nothing_in, has_batch_transforms
 from composer_ft.data.microbatches import Cut, Microbatches, dealt_to
 from composer_ft.torch_utils.equality import cheap_digest
 from composer_ft.torch_utils.internals.state import version_of
@@ -94,17 +94,8 @@ class Dealer:
             before_microbatch()
             return transform(microbatch)
 
-        def without_the_idle(name: str) -> contextlib.AbstractContextManager[None]:
-            count = getattr(self._spec, name)
-
-            def counted(batch: Any, **options: Any) -> Any:
-                return 0 if any(batch is idle for idle in self._idle) else count(batch, **options)
-
-            return patching.replaced(self._spec, name, counted)
-
         with (
-            without_the_idle("get_num_samples_in_batch"),
-            without_the_idle("get_num_tokens_in_batch"),
+            counting_nothing_in(self._spec, lambda batch: any(batch is idle for idle in self._idle)),
             patching.replaced(self._spec, "split_batch", lambda batch, usual: self._deal(batch, size or usual)),
             patching.replaced(self._spec, "microbatch_transforms", transformed),
         ):
