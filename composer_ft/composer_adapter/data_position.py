@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from composer.core import DataSpec, State
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from composer_ft.composer_adapter.clock import epoch_length, to_stamp, to_timestamp
+from composer_ft.composer_adapter.shared_end import SharedEnd
 from composer_ft.data import tally
 from composer_ft.data.cursors.base import Cursor, EpochDiffers
+from composer_ft.data.cursors.delegate import DelegateCursor
 from composer_ft.data.cursors.finished import FinishedCursor, FinishedData
 from composer_ft.data.cursors.replay import start_persistent_workers
 from composer_ft.data.cursors.seek import SeekCursor, in_microbatches
@@ -24,6 +26,7 @@ from composer_ft.errors import SetupChangedError
 from composer_ft.ledger.config_diff import option_for
 from composer_ft.objects.encoding import Encoder
 from composer_ft.objects.graph import Graph
+from composer_ft.torch_utils.distributed import world_size
 from composer_ft.utils.caching import cache_by_identity
 from composer_ft.utils.logging import first_few, log_info, warn
 
@@ -32,7 +35,8 @@ _CHANGES_THAT_VOID_THE_POSITION = {"data", "workers"}
 _BY_NAME = "dataset/"
 _NO_BATCH = (
     "The training loader gave no batch in a whole epoch, so the fit would never end. Its dataset may be empty or "
-    "smaller than one batch with drop_last=True, or it may be an iterator that is used up."
+    "smaller than one batch with drop_last=True, which a stream needs for each rank and worker, or it may be an "
+    "iterator that is used up."
 )
 
 
@@ -58,6 +62,8 @@ class DataPosition:
         self._carried: tuple[str, ...] = (_BY_NAME,)
         """The prefixes of saved objects that a later fit may still build."""
         self._follows_a_checkpoint = False
+        self._passes: dict[bool, SharedEnd] = {}
+        """Those over streams on several ranks, by whether they are of training."""
 
     @property
     def cursor(self) -> Cursor:
@@ -113,6 +119,7 @@ class DataPosition:
         """
         assert state.dataloader is not None
         loader = state.dataloader
+        self._passes.clear()
         left = None if self._cursor is None else self._cursor.save()
         if left is not None and left["kind"] in KINDS_KEPT_FOR_LATER_FITS:
             self._left[self._name] = left
@@ -194,7 +201,7 @@ class DataPosition:
             return self.open_epoch(state, cut)
         batches = self._implicit.watch_first_read(batches, self._of_this_fit[0])
         batches = batches if length is None else islice(batches, length - position)
-        return batches if position else _at_least_one(batches)
+        return self._to_the_shared_end(state, batches if position else _at_least_one(batches), is_training=True)
 
     def open_evaluation(self, state: State, cut: Cut | None = None) -> Iterator[Any]:
         """The batches of the loader that is being evaluated."""
@@ -203,8 +210,25 @@ class DataPosition:
         batches = iter(state.dataloader) if cut is None else in_microbatches(state.dataloader, cut)
         for evaluator, own in zip(state.evaluators, self._of_this_fit[1:], strict=False):
             if evaluator.dataloader.dataloader is state.dataloader:
-                return self._implicit.watch_first_read(batches, own)
-        return batches
+                batches = self._implicit.watch_first_read(batches, own)
+                break
+        return self._to_the_shared_end(state, batches, is_training=False)
+
+    def end_pass(self, state: State, is_training: bool) -> None:
+        """Call it on all ranks once the loader has ended on any."""
+        if (shared := self._passes.pop(is_training, None)) is None or not shared.was_cut:
+            return
+        if is_training and isinstance(self.cursor, DelegateCursor) and self.cursor.ends_on_all_ranks:
+            shared.report(state.dataloader_label, may_read_on=True)
+            self.cursor.begin_anew()
+        else:
+            shared.report(state.dataloader_label, may_read_on=False)
+
+    def _to_the_shared_end(self, state: State, batches: Iterator[Any], is_training: bool) -> Iterator[Any]:
+        if world_size() == 1 or not isinstance(dataset_of(state.dataloader), IterableDataset):
+            return batches
+        self._passes[is_training] = SharedEnd(batches, epoch_length(state))
+        return self._passes[is_training]
 
     def _accept_or_refuse(self, state: State, difference: EpochDiffers) -> None:
         problem = f"The training data changed: when the epoch is opened again, {difference}."

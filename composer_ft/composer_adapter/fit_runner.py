@@ -161,10 +161,11 @@ class FitRunner:
         """Call it after the hooks of ``BATCH_END``, before the evaluators that are ``due`` run."""
         self._session.keep_step(lambda: self._pending(Event.BATCH_END, due))
 
-    def end_epoch(self) -> None:
-        """Call it on all ranks once the training loader has ended on any."""
-        if self._loader_errors is not None:
+    def end_loader(self, is_training: bool) -> None:
+        """Call it on all ranks once a loader has ended on any."""
+        if is_training and self._loader_errors is not None:
             self._loader_errors.raise_if_any()
+        self._data.end_pass(self._state, is_training)
 
     def before_evaluators(self, event: Event, due: list[bool]) -> None:
         """Call it after the hooks of ``event``, before the evaluators that are ``due`` run."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from composer_ft.curriculum.build import build
 from composer_ft.curriculum.components import Context
 from composer_ft.curriculum.components.counts import RunningCounts
+from composer_ft.curriculum.components.stored_samples import StoredSamples
 from composer_ft.curriculum.components.tokens.collate import ForLanguage
 from composer_ft.curriculum.components.tokens.documents import DocumentTokenizer
 from composer_ft.curriculum.components.tokens.sequences import IGNORED
@@ -24,9 +26,6 @@ from composer_ft.data.fingerprint import Digested
 from composer_ft.data.identity import length_of
 from composer_ft.data.libraries import describe_dataset, is_mosaic_stream
 from composer_ft.torch_utils import rng
-
-ENDLESS = 2**31 - 1
-"""Composer wants the length of an epoch. One that is said to be this long ends when its stream does."""
 
 
 class Data:
@@ -44,6 +43,8 @@ class Data:
         self.notes: dict[str, list[str]] = {}
         """What each of them drops, cuts or alters."""
         self._sample_tokens: dict[str, int] = {}
+        self._stored: dict[tuple[str, int | None], StoredSamples] = {}
+        """The evaluation sets that are streams, by their name and the most samples that were asked for."""
 
     def dataset(self, name: str, length: int | None = None) -> Any:
         title = self.title(name, length)
@@ -161,15 +162,18 @@ class Data:
             if isinstance(counts := getattr(holder, "counts", None), RunningCounts):
                 counts.log()
 
-    def eval_loader(self, name: str) -> DataLoader[Any]:
+    def eval_loader(self, name: str, ranks: int | None = None) -> DataLoader[Any]:
+        """``ranks`` are those of the run whose samples it must have, if they are not this job's."""
         curriculum = self._curriculum
-        ranks = dist.get_world_size()
-        size = (curriculum.device_eval_batch_size or 0) * ranks or max(curriculum.global_train_batch_size, ranks)
-        if not self.is_stream(name):
-            return ResumableLoader(self.dataset(name), size, **self._options([name]))
-        if any(name in stage.data for stage in curriculum.stages):
+        dataset = self.dataset(name)
+        size = self._eval_batch_size(dist.get_world_size())
+        if self.is_stream(name) and any(name in stage.data for stage in curriculum.stages):
             raise self._source.error(("datasets", name), "a stream has one position: give it two names to evaluate it")
-        loader = _stream_loader(self.dataset(name), size // ranks, drop_last=False, **self._options([name]))
+        if self.is_stream(name) and not self._context.is_legacy:
+            dataset = self._by_index(name, self._eval_batch_size(ranks or dist.get_world_size()))
+        if not isinstance(dataset, IterableDataset):
+            return ResumableLoader(dataset, size, **self._options([name]))
+        loader = _stream_loader(dataset, size // dist.get_world_size(), drop_last=False, **self._options([name]))
         loader.generator = torch.Generator()  # Or each evaluation would draw from the model's RNG.
         return loader
 
@@ -180,6 +184,26 @@ class Data:
         collate = self._collate(names, length) or default_collate
         with rng.preserved():
             return collate([dataset[0] for dataset in readable]) if readable else None
+
+    def _eval_batch_size(self, ranks: int) -> int:
+        curriculum = self._curriculum
+        return (curriculum.device_eval_batch_size or 0) * ranks or max(curriculum.global_train_batch_size, ranks)
+
+    def _by_index(self, name: str, batch_size: int) -> Any:
+        """As a stream, an evaluation set would be padded, or end with the rank that has least. The user's stays one."""
+        dataset = self.dataset(name)
+        if self._curriculum.kind_of(name) == "streaming":
+            return _ShardsByIndex(dataset)
+        if not self._curriculum.is_a_built_in_stream(name):
+            return dataset
+        batches = self._curriculum.eval_subset_num_batches
+        key = (name, batches and batches * batch_size)
+        if key not in self._stored:
+            with rng.preserved():
+                self._stored[key] = StoredSamples(islice(dataset.whole(), key[1]), dataset.digest)
+        if not self._stored[key]:
+            raise self._source.error(("datasets", name), "has too few rows for one sample")
+        return self._stored[key]
 
     def _datasets_of(self, stage: Stage) -> dict[str, Any]:
         datasets = {name: self.dataset(name, stage.max_seq_len) for name in stage.data}

@@ -14,11 +14,16 @@ from composer_ft.utils.logging import warn
 
 NEWEST = 2
 _LABEL = "edition"
+_MEAN_OF_MEANS = "its CrossEntropy score depends on the batches"
 _CORRECTED = {
+    "mlp": _MEAN_OF_MEANS,
+    "torchvision": _MEAN_OF_MEANS,
+    "streaming": "on several ranks, an evaluation of shards counts some rows twice",
     "hf_causal_lm": "its loss depends on the microbatch size, and new weights may have 16 bits",
-    "hf_classifier": "labels go by the numbers that their reader gives them",
+    "hf_classifier": f"labels go by the numbers that their reader gives them, and {_MEAN_OF_MEANS}",
     "text": "documents lack the tokenizer's special tokens",
-    "hf": "rows lack the tokenizer's special tokens, and their text comes before their input_ids",
+    "hf": "rows lack the tokenizer's special tokens, their text comes before their input_ids, and several ranks can "
+    "leave out much of a stream",
     "image_folder": "16-bit and transparent images look wrong, and some formats are left out",
 }
 

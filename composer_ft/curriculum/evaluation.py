@@ -10,8 +10,8 @@ from torchmetrics import Metric
 from composer_ft.curriculum.components.models.model import Model
 from composer_ft.curriculum.components.models.preference_loss import PairMetric
 from composer_ft.curriculum.config.schema import Curriculum, Stage
-from composer_ft.curriculum.data import ENDLESS
 from composer_ft.data.identity import length_of
+from composer_ft.ledger.time import ENDLESS
 
 _LOWER_IS_BETTER = ("loss", "entropy", "perplexity", "error")
 

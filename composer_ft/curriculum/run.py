@@ -16,7 +16,7 @@ from composer_ft.checkpoint.state.model_state import LOAD_WHAT_MATCHES
 from composer_ft.composer_adapter import parallel, ranks
 from composer_ft.composer_adapter.clock import to_stamp
 from composer_ft.composer_adapter.state.trainer_objects import device_of
-from composer_ft.curriculum import branch, data, editions, edits, sources
+from composer_ft.curriculum import branch, editions, edits, sources
 from composer_ft.curriculum.components.models.model import Model
 from composer_ft.curriculum.config.schema import Curriculum, Stage
 from composer_ft.curriculum.config.source import Source
@@ -35,6 +35,7 @@ from composer_ft.ledger.branching import Resumes
 from composer_ft.ledger.config_diff import BITWISE, Config
 from composer_ft.ledger.records import FitRecord, Ledger
 from composer_ft.ledger.resume_plan import Rules
+from composer_ft.ledger.time import ENDLESS
 from composer_ft.preemption import launcher_link
 from composer_ft.preemption.deadline import parse_limit
 from composer_ft.preemption.hang_exit import exit_at_once
@@ -184,6 +185,8 @@ class _CurriculumTrainer(Trainer):
         """Score the model before the first stage, and leave no trace on the training."""
         plan = self._plan
         self._prepare_model(plan.stages[0].stage)
+        if plan.curriculum.rank_invariant:  # It evaluates in the microbatches of training.
+            self.state.device_train_microbatch_size = plan.curriculum.microbatch_size_of(plan.stages[0].stage)
         with rng.preserved():
             self.eval(evaluators(plan.curriculum, plan.model, plan.eval_loaders, None))
         self._progress.report()
@@ -252,7 +255,7 @@ class _CurriculumTrainer(Trainer):
         return {
             "train_dataloader": plan.data.begin_stage(planned.stage, planned.loader),
             "device_train_microbatch_size": microbatch or planned.loader.batch_size,
-            "train_subset_num_batches": data.ENDLESS if is_endless else None,
+            "train_subset_num_batches": ENDLESS if is_endless else None,
             "eval_dataloader": evaluators(curriculum, plan.model, plan.eval_loaders, planned.stage) or None,
         }
 

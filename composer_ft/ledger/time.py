@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 COUNTER_OF_UNIT = {"iter": "iteration", "ep": "epoch", "ba": "batch", "sp": "sample", "tok": "token"}
+ENDLESS = 2**31 - 1
+"""Composer wants the length of an epoch. One that is said to be this long ends when its stream does."""
 _TOTALS = (*COUNTER_OF_UNIT.values(), "total_wct")
 _IN_EPOCH = ("batch_in_epoch", "sample_in_epoch", "token_in_epoch", "epoch_wct")
 
@@ -74,6 +76,6 @@ class Stamp:
         left = self.until(end).value
         if end.unit == "ba":
             return left
-        if end.unit == "ep" and epoch_length is not None:
+        if end.unit == "ep" and epoch_length is not None and epoch_length != ENDLESS:
             return left * epoch_length - self.batch_in_epoch
         return None

@@ -115,7 +115,7 @@ def test_the_plan_says_what_a_restart_would_skip(tmp_path):
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
 
 
-@pytest.mark.filterwarnings("ignore:.*differ bitwise")
+@pytest.mark.filterwarnings("ignore:.*differ bitwise", "ignore:.*its CrossEntropy score depends")
 def test_a_curriculum_that_the_first_release_began_goes_on(tmp_path):
     """The folder holds this file's first 4 steps. It lacks the file's words, so stages are checked by their data."""
     formats = Path(__file__).parents[1] / "formats"

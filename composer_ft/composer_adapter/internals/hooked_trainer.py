@@ -37,8 +37,7 @@ class HookedTrainer(ComposerTrainer):
         is_training = trainer_mode == TrainerMode.TRAIN
         vars(self.state)["_dataloader"] = _StandIn(self.state, self._runner.open_loader(is_training))
         yield from super()._iter_dataloader(trainer_mode)
-        if is_training:
-            self._runner.end_epoch()
+        self._runner.end_loader(is_training)
 
     def _train_microbatch(self, use_grad_scaling: bool, current_batch_size: float, is_final_microbatch: bool) -> Any:
         """Where the loss is weighed by its tokens, a step may have none, and Composer would divide by 0."""

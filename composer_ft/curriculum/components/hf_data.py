@@ -112,7 +112,7 @@ class _Input:
             if sample is not None:
                 count_if_cut(counts, self.context.collate.length_of(sample), self.context.require_length(), row.place)
         self.context.notes += notes_on_the_first(counts)
-        return hf_stream.stream_of_samples(self.rows, self.digest, encode)
+        return hf_stream.stream_of_samples(self.rows, self.digest, encode, self.context.is_legacy)
 
 
 def _prefers_ids(context: Context, table: Table, text_column: str) -> bool:
@@ -142,7 +142,7 @@ def _documents(source: _Input, column: str) -> Any:
     make = functools.partial(text.tokens_of_rows, DocumentTokenizer.of(context), column)
     make(source.table.first_rows, counts := Counts())
     context.notes += notes_on_the_first(counts)
-    return hf_stream.stream_of_text(source.rows, source.digest, make, context.require_length())
+    return hf_stream.stream_of_text(source.rows, source.digest, make, context.require_length(), context.is_legacy)
 
 
 def _tokenised(source: _Input) -> Any:
@@ -231,7 +231,7 @@ class _Picked:
 def _as_loaded(source: _Input, picked: _Picked) -> Any:
     rows = source.location.load(source.is_stream) if isinstance(source.rows, Table) else source.rows
     if source.is_stream:
-        return hf_stream.stream_of_samples(rows, source.digest, picked)
+        return hf_stream.stream_of_samples(rows, source.digest, picked, source.context.is_legacy)
     return _Rows(rows, picked, source.location.title)
 
 

@@ -17,6 +17,7 @@ from composer_ft.curriculum.components.tables.table import Table
 from composer_ft.data.cursors.delegate import ContinuesAcrossEpochs
 from composer_ft.data.fingerprint import Digested
 from composer_ft.data.libraries import ChecksItsStream, holds_a_lossy_stream
+from composer_ft.data.order import mix
 from composer_ft.errors import CurriculumError
 from composer_ft.utils import liveness
 
@@ -25,14 +26,14 @@ MakeSample = Callable[[Row, Counts], Any]
 MakeTokens = Callable[[list[Row], Counts], list[int]]
 
 
-def stream_of_samples(rows: Any, digest: str, make: MakeSample) -> "_Stream":
+def stream_of_samples(rows: Any, digest: str, make: MakeSample, is_legacy: bool) -> "_Stream":
     """``rows`` is a ``Table`` of files, or a stream of the ``datasets`` library."""
-    return _Stream(rows, digest, _Sample(make))
+    return _Stream(rows, digest, _Sample(make), is_legacy)
 
 
-def stream_of_text(rows: Any, digest: str, make: MakeTokens, length: int) -> "_Stream":
+def stream_of_text(rows: Any, digest: str, make: MakeTokens, length: int, is_legacy: bool) -> "_Stream":
     """As ``stream_of_samples``, but the rows' tokens are joined and cut into samples of ``length``."""
-    return _Stream(rows, digest, _Packer(make, length))
+    return _Stream(rows, digest, _Packer(make, length), is_legacy)
 
 
 class _Sample:
@@ -154,7 +155,9 @@ class _Source(ChecksItsStream):
 class _Stream(IterableDataset[Any], Digested, ContinuesAcrossEpochs):
     """The rows in their order, dealt out to the ranks and their workers in turn."""
 
-    def __init__(self, rows: Any, digest: str, maker: _Sample | _Packer) -> None:
+    def __init__(self, rows: Any, digest: str, maker: _Sample | _Packer, is_legacy: bool) -> None:
+        self._is_legacy = is_legacy
+        self.ends_on_all_ranks = not is_legacy
         self._source = _Files(rows) if isinstance(rows, Table) else _Source(rows)
         self._maker: _Sample | _Packer | _Tracer = maker
         self.digest = digest
@@ -170,12 +173,15 @@ class _Stream(IterableDataset[Any], Digested, ContinuesAcrossEpochs):
         """Give samples of text this length from now on. Stages of all lengths share the one position."""
         self._length = length
 
+    def whole(self) -> Iterator[Any]:
+        """All samples from the start, as a single rank gets them. The stream is then of no use for training."""
+        self._begin_as(0, 1)
+        return iter(self)
+
     def trace(self, rank: int, ranks: int) -> None:
         """Begin again as that rank, and give each sample as a pair with its origins. This is not for training."""
         self._maker = _Tracer(self._maker.maker if isinstance(self._maker, _Tracer) else self._maker)
-        self._rank = rank
-        self._ranks = ranks
-        self._loaded = {"rows": None, "seen": 0, "waiting": []}
+        self._begin_as(rank, ranks)
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded is not None:
@@ -206,11 +212,20 @@ class _Stream(IterableDataset[Any], Digested, ContinuesAcrossEpochs):
                 self.counts.log()
                 return
             self._seen += 1
-            if (self._seen - 1) % readers == place:
+            if self._reader_of(self._seen - 1, readers) == place:
                 try:
                     self._maker.add(row, self._waiting, self.counts)
                 except ValueError as error:
                     raise ValueError(f"{row.place}: {error}") from None
+
+    def _begin_as(self, rank: int, ranks: int) -> None:
+        self._rank = rank
+        self._ranks = ranks
+        self._loaded = {"rows": None, "seen": 0, "waiting": []}
+
+    def _reader_of(self, row: int, readers: int) -> int:
+        """Each round of rows begins with another reader, or one might get all the blank lines between paragraphs."""
+        return (row + (0 if self._is_legacy else mix(row // readers, 0))) % readers
 
     def _share(self) -> tuple[int, int]:
         """This reader's place among those that get the same rows, and their number."""

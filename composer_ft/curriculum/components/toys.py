@@ -11,13 +11,18 @@ from composer.models import ComposerClassifier
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from composer_ft.curriculum.components import Context
+from composer_ft.curriculum.components.classifier import classifier
+
 _HELD_OUT_EVERY = 5
 _DARKEST_PIXEL = 16
 _ARMS = 3
 _SCATTER = 0.08
 
 
-def mlp(in_features: int, num_classes: int, hidden: Sequence[int] = (128,), dropout: float = 0.0) -> ComposerClassifier:
+def mlp(
+    context: Context, in_features: int, num_classes: int, hidden: Sequence[int] = (128,), dropout: float = 0.0
+) -> ComposerClassifier:
     """A classifier of fully connected layers.
 
     Args:
@@ -30,7 +35,7 @@ def mlp(in_features: int, num_classes: int, hidden: Sequence[int] = (128,), drop
     layers: list[nn.Module] = [nn.Flatten()]
     for inputs, outputs in pairwise(widths):
         layers += [nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)]
-    return ComposerClassifier(nn.Sequential(*layers, nn.Linear(widths[-1], num_classes)), num_classes=num_classes)
+    return classifier(context, nn.Sequential(*layers, nn.Linear(widths[-1], num_classes)), num_classes)
 
 
 def digits(split: Literal["train", "held_out"] = "train", classes: Sequence[int] = range(10)) -> TensorDataset:

@@ -14,6 +14,7 @@ from torchvision.datasets import VisionDataset
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
 from composer_ft.curriculum.components import BadArgument, Context, images, paths
+from composer_ft.curriculum.components.classifier import classifier
 from composer_ft.curriculum.components.origins import HasOrigins, Origin
 from composer_ft.data.fingerprint import Digested
 from composer_ft.utils.logging import first_few
@@ -54,7 +55,7 @@ def model(context: Context, arch: str, num_classes: int, pretrained: str | bool 
         if unfit := sorted(key for key in own.keys() - matching if key not in given or len(own[key]) != num_classes):
             raise BadArgument("pretrained", f"these weights are not those of {arch}: they lack {first_few(unfit)}")
         net.load_state_dict({key: given[key] for key in matching}, strict=False)
-    return ComposerClassifier(net, num_classes=num_classes)
+    return classifier(context, net, num_classes)
 
 
 def _weights(context: Context, arch: str, name: str) -> dict[str, torch.Tensor]:

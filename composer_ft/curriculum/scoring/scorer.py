@@ -14,6 +14,7 @@ from composer.utils import reproducibility
 from composer_ft.checkpoint.snapshot import Snapshot
 from composer_ft.composer_adapter.state.trainer_objects import device_of
 from composer_ft.curriculum.components.models.model import Model
+from composer_ft.curriculum.components.stored_samples import StoredSamples
 from composer_ft.curriculum.config.schema import Component, Curriculum, Stage
 from composer_ft.curriculum.config.source import Source
 from composer_ft.curriculum.data import Data
@@ -53,6 +54,7 @@ class Scorer:
             raise source.error(("eval_datasets",), "the model has no evaluation metrics")
         self._cache = tempfile.TemporaryDirectory(prefix="composer_ft-eval-")
         data = Data(source, _with_own_caches(curriculum, self._cache.name), context)
+        self._data = data
         self._loaders = {name: data.eval_loader(name) for name in curriculum.all_eval_datasets()}
         self._states = {name: ImplicitState(Graph(), torch.device("cpu")) for name in self._loaders}
         self._code = recipes.code_of_algorithms(source, curriculum, model)
@@ -112,7 +114,10 @@ class Scorer:
     def _evaluate(self, trainer: Trainer, stage: Stage, name: str, ranks: int) -> dict[str, float]:
         state = trainer.state
         batch = state.timestamp.batch.value
-        curriculum, stage, loader = on_one_rank(self._curriculum, stage, self._loaders[name], ranks, batch)
+        loader = self._loaders[name]
+        if isinstance(loader.dataset, StoredSamples):  # On several ranks, a subset can reach further.
+            loader = self._data.eval_loader(name, ranks)
+        curriculum, stage, loader = on_one_rank(self._curriculum, stage, loader, ranks, batch)
         model: Any = state.model
         if isinstance(model, Model):
             with get_precision_context(state.precision, state.precision_config):

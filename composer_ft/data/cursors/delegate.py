@@ -24,6 +24,9 @@ from composer_ft.utils.patching import replaced
 class ContinuesAcrossEpochs:
     """Marks a stream that a later fit continues from where an earlier one left it, as its order is always the same."""
 
+    ends_on_all_ranks: bool
+    """Whether a rank begins its next pass at the start when another's share has ended before its own."""
+
 
 class SeededCursor(Cursor):
     """Seeds the global RNGs for each batch, here and in the workers, as no loader's state holds them."""
@@ -97,6 +100,16 @@ class DelegateCursor(SeededCursor):
     @property
     def goes_on_across_epochs(self) -> bool:
         return self._latest is not None and isinstance(dataset_of(self.loader), ContinuesAcrossEpochs)
+
+    @property
+    def ends_on_all_ranks(self) -> bool:
+        dataset = dataset_of(self.loader)
+        return isinstance(dataset, ContinuesAcrossEpochs) and dataset.ends_on_all_ranks
+
+    def begin_anew(self) -> None:
+        """Leave out the rest of this pass. The next would otherwise begin with it, and end with it on all ranks."""
+        states = {"epoch_start": self._unread, "latest": self._unread, "is_at_edge": True}
+        self.load_state_dict(self.state_dict() | states, verify=False)
 
     def exactness_warnings(self) -> list[str]:
         warnings = []

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import transformers
-from composer.metrics import CrossEntropy, LanguageCrossEntropy, LanguagePerplexity
-from torchmetrics.classification import MulticlassAccuracy
+from composer.metrics import LanguageCrossEntropy, LanguagePerplexity
 
 from composer_ft.curriculum.components import BadArgument, Context, paths
+from composer_ft.curriculum.components.classifier import metrics_for
 from composer_ft.curriculum.components.models import vocabulary
 from composer_ft.curriculum.components.models.model import Model
 from composer_ft.curriculum.components.models.network import Building
@@ -101,7 +101,7 @@ def classifier(
         from_scratch, loading, dtype, activation_checkpointing, init_device, lora is not None, added.new
     )
     net = building.network(transformers.AutoModelForSequenceClassification, config, context)
-    metrics = [CrossEntropy(), MulticlassAccuracy(config.num_labels, average="micro")]
+    metrics = metrics_for(context, config.num_labels)
     return Model(net, context, _lora(lora, "SEQ_CLS", net, added.listed), metrics)
 
 
