@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from composer_ft.checkpoint.async_writer import AsyncWriter
 from composer_ft.preemption.signals import STOP_SIGNALS
+from composer_ft.storage.object_store import client
 from tests.mount import mount  # noqa: F401
 from tests.s3 import bucket, s3_server  # noqa: F401
 
@@ -58,6 +59,14 @@ def signal_handlers():
     yield
     for number, handler in before.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture(autouse=True)
+def forks_can_use_buckets():
+    """Or a later test would fail, and only if it happens to run in the same worker."""
+    before = vars(client)["_first_user"]
+    yield
+    assert vars(client)["_first_user"] == before, "Use a bucket only in a fork, as within on_ranks."
 
 
 @pytest.fixture

@@ -295,10 +295,13 @@ def test_a_branch_of_a_branch_is_the_run_with_all_their_stages(tmp_path):
 
 
 def test_a_trunk_and_a_branch_in_a_bucket(tmp_path, bucket):
-    train(write(place(tmp_path, "trunk"), stage("a", "4ba"), save_folder=f"{bucket.url}/trunk"))
-    file = branch_of(tmp_path, {"run": f"{bucket.url}/trunk/", "step": 2}, stage("a", "2ba"))
-    train(file, overrides=[f"save_folder={bucket.url}/branch"])
-    parts.assert_same(*(read_weights(f"{bucket.url}/{name}", None, False).tensors for name in ("trunk", "branch")))
+    def both():
+        train(write(place(tmp_path, "trunk"), stage("a", "4ba"), save_folder=f"{bucket.url}/trunk"))
+        file = branch_of(tmp_path, {"run": f"{bucket.url}/trunk/", "step": 2}, stage("a", "2ba"))
+        train(file, overrides=[f"save_folder={bucket.url}/branch"])
+        return [read_weights(f"{bucket.url}/{name}", None, False).tensors for name in ("trunk", "branch")]
+
+    parts.assert_same(*on_ranks(1, both)[0])
 
 
 def test_scores_and_early_stops_are_the_branchs_own(tmp_path):
