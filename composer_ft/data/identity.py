@@ -84,7 +84,7 @@ def describe_data(loader: Iterable[Any], epoch_length: int | None) -> Config:
     }
     if libraries.is_mosaic_stream(dataset):
         del config["data"]["dataset length"]  # It is one rank's share.
-    elif isinstance(dataset, IterableDataset):
+    if isinstance(dataset, IterableDataset):
         config[STREAM] = {f"files' {FINGERPRINT}": digest_of_files(dataset)}
     for key, values in _describe_dataset(dataset).items():
         config[key] = {**config.get(key, {}), **values}

@@ -104,7 +104,10 @@ def describe_versions(dataset: Any) -> dict[str, str]:
 
 
 def sources_of(value: Any) -> list[Any] | None:
-    """What a Hugging Face stream, or a step of one, reads from. None for any other object."""
+    """What a library's stream, or a step of one, reads from. None for any other object."""
+    if is_mosaic_stream(value):
+        firsts = (value.shards[offset] for offset in value.shard_offset_per_stream)
+        return [_source_of_shards(stream, shard) for stream, shard in zip(value.streams, firsts, strict=True)]
     if is_hugging_face_stream(value):
         return [value._ex_iterable]
     if _is_a(value, "datasets.iterable_dataset", "_BaseExamplesIterable"):
@@ -134,6 +137,14 @@ def describe_dataset(dataset: Any) -> Config | None:
             described["chunks"] = _digest(json.loads(index.read_bytes())["chunks"])
         return {"data": described}
     return None
+
+
+def _source_of_shards(stream: Any, first_shard: Any) -> str:
+    """A cache may be anywhere, and may hold nothing yet."""
+    raw, compressed = first_shard.file_pairs[0]
+    if stream.remote:
+        return f"{stream.remote}/{stream.split}"
+    return str(Path(stream.local, stream.split, (compressed or raw).basename))
 
 
 def _digest(value: Any) -> str:

@@ -13,12 +13,12 @@ from composer_ft.data.fingerprint import spread
 from composer_ft.utils.caching import cache_by_identity
 
 _MAX_DEPTH = 12
-_BYTES_OF_A_FILE = 4096
+_BYTES_OF_AN_END = 4096
 
 
 @cache_by_identity
 def digest_of_files(stream: Any) -> str:
-    """A file counts by its size and its beginning, so that it may move. A folder or a URL counts by its name."""
+    """A file counts by its size and its two ends, so that it may move. A folder or a URL counts by its name."""
     places = filter(None, map(_place_of, set(_texts_in(stream, _MAX_DEPTH))))
     return xxhash.xxh3_64_hexdigest(ascii(sorted(places)))
 
@@ -37,12 +37,28 @@ def _parts_of(value: Any) -> list[Any]:
         return parts
     if isinstance(value, list | tuple):
         return spread(value)
+    if isinstance(value, dict):
+        return [part for part in spread(list(value.values())) if not _may_be_a_setting(part)]
     return list(getattr(value, "__dict__", {}).values()) if isinstance(value, Dataset) else []
+
+
+def _may_be_a_setting(value: Any) -> bool:
+    """Of the texts in a dictionary only files count, for the same reason."""
+    return isinstance(value, str | PurePath) and _place_of(str(value)) in (None, str(value))
 
 
 def _place_of(text: str) -> str | None:
     with contextlib.suppress(OSError, ValueError):  # The text may be too long for a path.
         if (path := Path(text)).is_file():
-            with path.open("rb") as file:
-                return ascii([path.stat().st_size, file.read(_BYTES_OF_A_FILE)])
+            return _ends_of(path)
+        if text and path.is_dir():
+            return text
     return text if "/" in text else None
+
+
+def _ends_of(path: Path) -> str:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        first = file.read(_BYTES_OF_AN_END)
+        file.seek(max(size - _BYTES_OF_AN_END, 0))
+        return ascii([size, first, file.read(_BYTES_OF_AN_END)])

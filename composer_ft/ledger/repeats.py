@@ -49,7 +49,7 @@ def continued_stream(ledger: Ledger, record: FitRecord) -> str | None:
         return None
     return (
         f"The stream has the class, the arguments and the files of the trunk's, so it continues after batch "
-        f"{record.start.batch_in_epoch:,} of its epoch. If it is other data, give it a class of its own."
+        f"{record.start.batch_in_epoch:,} of its epoch. If it is other data, give it a subclass of its own."
     )
 
 

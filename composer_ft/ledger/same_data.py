@@ -13,7 +13,8 @@ def data_changes(saved: FitRecord, setup: Config) -> list[Change]:
     if STREAM not in setup or are_stages(saved.setup, setup):
         return found
     # A stream shows no samples, and only a curriculum gives it a name.
-    found += [change for change in changes if change.key == BITWISE and change.label.startswith(DATASET_ARGUMENT)]
+    if "workers" in setup:  # Those of a StreamingDataset that matter are under data.
+        found += [change for change in changes if change.key == BITWISE and change.label.startswith(DATASET_ARGUMENT)]
     before = saved.setup.get(STREAM, setup[STREAM])
     return found + [
         Change(STREAM, label, before[label], now) for label, now in setup[STREAM].items() if before[label] != now

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import datasets
 import pytest
+import streaming
 import torch
 from composer.algorithms import EMA
 from composer.callbacks import CheckpointSaver
@@ -19,12 +20,13 @@ from torch.utils.data import DataLoader, default_collate
 
 from composer_ft.algorithms import SpikeGuard
 from composer_ft.data import Mixture, ResumableLoader
+from composer_ft.data.stream_files import digest_of_files
 from composer_ft.errors import CheckpointError, StaleWeightsError
 from composer_ft.schedulers import over_fit, over_run
 from composer_ft.testing import Kill, KillTest
 from tests import parts
 from tests.formats import test_formats
-from tests.ranks import exit_codes, on_ranks
+from tests.ranks import exit_codes, on_ranks, streaming_lock
 
 
 class Counting(torch.utils.data.IterableDataset):
@@ -283,6 +285,21 @@ def test_a_stream_continues_if_it_is_the_trunks_and_else_gets_a_warning(tmp_path
     assert branch("later", parts.loader(), streamed(kind, "web")) == (100, ["another fit has come between"])
     if kind == "plain":
         assert branch("german", DataLoader(Lines(["web/train.jsonl"], "de"), 4)) == (100, ["dataset.language"])
+
+
+@pytest.mark.parametrize("held", [Path, lambda name: {"train": f"{name}/shard.00000.mds"}, None])
+def test_streams_differ_by_their_folders_and_by_the_contents_of_their_shards(tmp_path, monkeypatch, held):
+    def digest(name):
+        return digest_of_files(Lines(held(name)) if held else streaming.StreamingDataset(local=name, batch_size=1))
+
+    monkeypatch.chdir(tmp_path)
+    for name, first in (("web", 100), ("math", 200)):
+        with streaming.MDSWriter(out=name, columns={"number": "int"}) as writer:
+            for number in range(first, first + 2000):
+                writer.write({"number": number})
+    with streaming_lock():
+        web, again, math = (on_ranks(1, lambda name=name: digest(name))[0] for name in ("web", "web", "math"))
+    assert web == again != math
 
 
 def test_the_trunks_own_script_is_told_what_it_repeats_and_that_its_schedule_is_spent(tmp_path):
