@@ -218,11 +218,14 @@ class DataPosition:
         """Call it on all ranks once the loader has ended on any."""
         if (shared := self._passes.pop(is_training, None)) is None or not shared.was_cut:
             return
+        left = "the rest"
         if is_training and isinstance(self.cursor, DelegateCursor) and self.cursor.ends_on_all_ranks:
-            shared.report(state.dataloader_label, may_read_on=True)
+            left = shared.count_the_rest()
             self.cursor.begin_anew()
-        else:
-            shared.report(state.dataloader_label, may_read_on=False)
+        label = state.dataloader_label
+        log_info(
+            f"Another rank's share of {label} has ended, so this rank leaves out {left} of its own.", any_rank=True
+        )
 
     def _to_the_shared_end(self, state: State, batches: Iterator[Any], is_training: bool) -> Iterator[Any]:
         if world_size() == 1 or not isinstance(dataset_of(state.dataloader), IterableDataset):

@@ -194,7 +194,7 @@ class Restore:
         snapshot = self.snapshot
         position = snapshot.of_this_rank.get("data")
         if snapshot.resume and (position is None or not snapshot.has_this_world_size):
-            position = shared_by_all_ranks(snapshot.ranks[0]["data"])
+            position = shared_by_all_ranks(snapshot.ranks[0]["data"], self.plan.action is Action.SKIP)
         if position is None:
             data.take_over(snapshot.state.get("dataset_state", {}).get("train"))
             return

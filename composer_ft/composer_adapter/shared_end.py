@@ -1,11 +1,10 @@
-"""Say what a rank has left of its stream when another's has ended, as Composer then ends the pass on all."""
+"""Find what a rank has left of its stream when another's has ended, as Composer then ends the pass on all."""
 
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from composer_ft.utils import liveness
-from composer_ft.utils.logging import log_info
 
 _MOST_BATCHES_TO_COUNT = 100
 
@@ -34,12 +33,7 @@ class SharedEnd:
         """Once the pass has ended on any rank, whether Composer has dropped a batch that this one has given."""
         return not self._has_ended and self._asked != self._length
 
-    def report(self, label: str | None, may_read_on: bool) -> None:
-        """Without ``may_read_on`` nothing is counted, as reading would move a stream's own state."""
-        left = "the rest"
-        if may_read_on:
-            count = 1 + sum(liveness.tick() for _ in islice(self._batches, _MOST_BATCHES_TO_COUNT))
-            left = f"{count}{' or more' * (count > _MOST_BATCHES_TO_COUNT)} batches"
-        log_info(
-            f"Another rank's share of {label} has ended, so this rank leaves out {left} of its own.", any_rank=True
-        )
+    def count_the_rest(self) -> str:
+        """This reads on, and so moves a stream's own state."""
+        count = 1 + sum(liveness.tick() for _ in islice(self._batches, _MOST_BATCHES_TO_COUNT))
+        return "1 batch" if count == 1 else f"{count}{' or more' * (count > _MOST_BATCHES_TO_COUNT)} batches"

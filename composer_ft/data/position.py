@@ -64,12 +64,14 @@ def is_same_pass(previous: Iterable[Any], loader: Iterable[Any]) -> bool:
     return previous is loader or (has_same_dataset and batching(previous) == batching(loader))
 
 
-def shared_by_all_ranks(position: dict[str, Any]) -> dict[str, Any]:
+def shared_by_all_ranks(position: dict[str, Any], is_of_a_finished_fit: bool) -> dict[str, Any]:
     """What is still true of one rank's saved position after the number of ranks has changed."""
     left = {name: saved for name, saved in position["left"].items() if saved["kind"] in _KINDS_THAT_ALL_RANKS_SHARE}
-    if len(left) < len(position["left"]):
+    kind = position["cursor"]["kind"]
+    cursor = position["cursor"] if kind in _KINDS_THAT_ALL_RANKS_SHARE else None
+    loses_the_last = is_of_a_finished_fit and cursor is None and kind in KINDS_KEPT_FOR_LATER_FITS
+    if len(left) < len(position["left"]) or loses_the_last:
         warn("A stream of an earlier fit begins again if it is used again, as the number of ranks has changed.")
-    cursor = position["cursor"] if position["cursor"]["kind"] in _KINDS_THAT_ALL_RANKS_SHARE else None
     return {**position, "cursor": cursor, "left": left}
 
 

@@ -34,6 +34,14 @@ def global_rank() -> int:
     return dist.get_rank() if _is_connected() else int(os.environ.get("RANK", 0))
 
 
+def on_any_rank(answer: bool) -> bool:
+    """All ranks call it. It is too slow for each step."""
+    answers = [answer] * world_size()
+    if len(answers) > 1:
+        dist.all_gather_object(answers, answer)
+    return any(answers)
+
+
 def barrier() -> None:
     """Wait until all ranks have come here."""
     if _is_connected():

@@ -7,8 +7,9 @@ import streaming
 import torch
 
 from composer_ft.testing import Kill, KillTest
+from tests import parts
 from tests.curriculum.chat_models import curriculum, jsonl, watched
-from tests.curriculum.files import as_script, command, stage, write
+from tests.curriculum.files import as_script, command, stage, train, write
 from tests.ranks import on_ranks, streaming_lock
 
 MLP = {"name": "mlp", "in_features": 2, "num_classes": 3, "hidden": [4]}
@@ -35,6 +36,25 @@ def test_each_pass_over_a_stream_is_the_same_when_one_rank_has_less(tmp_path, ll
     )
     test = KillTest(as_script(file), tmp_path, ranks=2, timeout=60)
     assert test.check(Kill("epoch_end", 1), Kill("batch_end", 2), Kill("fit_start", 2)).steps == 15
+
+
+def test_if_a_stage_has_left_one_rank_no_batch_the_next_pass_is_whole_on_all(tmp_path, llama):
+    sets = {"rows": stream_of(tmp_path, [letter * (70 if letter == "a" else 14) for letter in "abcdefghij"])}
+    stages = stage("rows", "5ba"), stage("prose", "1ba"), stage("rows", "1ep")
+    file = curriculum(tmp_path, llama, *stages, sets=sets, model={"max_seq_len": 8})
+    for samples in on_ranks(2, lambda: watched(file).samples()):
+        assert samples[12:] == samples[:10]
+    assert "it ends before the step" in command("batch", file, "--step", 6, f"save_folder={tmp_path}/run-0").output
+
+
+@pytest.mark.parametrize(("ranks", "workers", "cause"), [(1, 2, "num_workers"), (2, 0, "the number of ranks")])
+def test_an_added_stage_warns_if_it_cannot_continue_a_stream(tmp_path, llama, ranks, workers, cause):
+    keys = {"sets": {"rows": stream_of(tmp_path, ["paragraph!!!!!"] * 20)}, "model": {"max_seq_len": 8}}
+    train(curriculum(tmp_path, llama, stage("rows", "1ba"), **keys))
+    stages = stage("rows", "1ba"), stage("rows", "1ba", global_train_batch_size=2)
+    file = curriculum(tmp_path, llama, *stages, num_workers=workers, **keys)
+    warnings = on_ranks(ranks, lambda: parts.warned(train, file)[1])[0]
+    assert any(text.startswith("A stream of an earlier fit begins again") and cause in text for text in warnings)
 
 
 def test_blank_lines_do_not_all_go_to_one_rank(tmp_path, llama):

@@ -121,6 +121,8 @@ def _batches(layout: Layout, name: str, cursor: DelegateCursor, record: FitRecor
     while record.target.unit != "ep" or not clock.reached(record.target):
         is_empty = not clock.batch_in_epoch
         for batch in cursor.open(clock.epoch, clock.batch_in_epoch, None):
+            if ranks > 1 and cursor.found_its_pass_over:
+                break
             is_empty = False
             yield batch
         if ranks > 1:

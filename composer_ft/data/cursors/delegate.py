@@ -4,7 +4,7 @@ import abc
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import torch
@@ -16,15 +16,17 @@ from composer_ft.data.identity import dataset_of, length_of
 from composer_ft.data.order import derive
 from composer_ft.data.workers import WorkerSeeds
 from composer_ft.torch_utils import rng
+from composer_ft.torch_utils.distributed import on_any_rank
 from composer_ft.torch_utils.equality import first_difference
 from composer_ft.torch_utils.internals.loaders import stop_workers
+from composer_ft.utils.logging import log_info, warn
 from composer_ft.utils.patching import replaced
 
 
 class ContinuesAcrossEpochs:
     """Marks a stream that a later fit continues from where an earlier one left it, as its order is always the same."""
 
-    ends_on_all_ranks: bool
+    ends_on_all_ranks = False
     """Whether a rank begins its next pass at the start when another's share has ended before its own."""
 
 
@@ -96,6 +98,8 @@ class DelegateCursor(SeededCursor):
         """What the idle loader last gave as its state, to notice edits such as a call of ``set_epoch``."""
         self._turns = list(range(self._workers))
         self._handed_out = 0
+        self.found_its_pass_over = False
+        """Whether no batch was left on this rank where the last epoch began."""
 
     @property
     def goes_on_across_epochs(self) -> bool:
@@ -130,7 +134,9 @@ class DelegateCursor(SeededCursor):
 
     def load_state_dict(self, state: dict[str, Any], verify: bool) -> None:
         if len(state["turns"]) != self._workers and isinstance(dataset_of(self.loader), IterableDataset):
-            return  # Each worker has a state of its own, so the stream begins at its start.
+            if isinstance(dataset_of(self.loader), ContinuesAcrossEpochs):
+                warn("A stream of an earlier fit begins again and may repeat samples, as num_workers has changed.")
+            return  # Each worker has a state of its own.
         self._unread = state["unread"]
         self._epoch_start = state["epoch_start"]
         self._latest = state["latest"]
@@ -171,14 +177,29 @@ class DelegateCursor(SeededCursor):
 
     def _begin(self) -> Iterator[Any]:
         """After a state from an epoch's end, some loaders yield nothing once, and some until they get another."""
-        for state in (self._epoch_start, None, self._unread):
-            if state is not None:
-                self._give_state(state)
-            batches = iter(self._stateful)
-            for first in islice(batches, 1):
-                yield first
-                yield from batches
-                return
+        batches = self._from_the_epochs_start()
+        yield from batches or self._from(None) or self._from(self._unread) or ()
+
+    def _from_the_epochs_start(self) -> Iterator[Any] | None:
+        """If an earlier fit has left one rank no batch, all begin anew, or the others' rest would be the epoch."""
+        batches = None
+        try:
+            batches = self._from(self._epoch_start)
+        finally:  # The others wait for this rank, also if it fails.
+            self.found_its_pass_over = batches is None
+            is_over_on_any = self.ends_on_all_ranks and on_any_rank(self.found_its_pass_over)
+        if batches is None or not is_over_on_any or first_difference(self._epoch_start, self._unread) is None:
+            return batches
+        log_info("Another rank has no batch of its stream left, so this one begins a new pass too.", any_rank=True)
+        return self._from(self._unread)
+
+    def _from(self, state: Any) -> Iterator[Any] | None:
+        """The batches that follow a state, if there are any."""
+        if state is not None:
+            self._give_state(state)
+        batches = iter(self._stateful)
+        first = list(islice(batches, 1))
+        return chain(first, batches) if first else None
 
     def _resume(self, position: int) -> Iterator[Any]:
         if self._latest is None:
