@@ -95,6 +95,7 @@ def yaml_keys():
                 api[f"YAML {kind} {name}"] = {
                     argument.name: "required" if argument.default is argument.empty else f"default {argument.default!r}"
                     for argument in arguments
+                    if argument.name != "context"  # The builder gives it, and no file can.
                 }
     return api
 
