@@ -90,7 +90,9 @@ def compare(saved: Config, now: Config) -> list[Change]:
     if all(config.get(BITWISE, {}).get(RANK_INVARIANT) is True for config in (saved, now)):
         now = {key: values for key, values in now.items() if key != "world_size"}
     for key, values in now.items():
-        for label, value in values.items() if key != STREAM else ():
+        if key == STREAM:
+            continue
+        for label, value in values.items():
             before = saved.get(key, {}).get(label, value)
             if label.endswith(FINGERPRINT) and isinstance(before, float) and isinstance(value, float):
                 same = same_fingerprint(before, value)

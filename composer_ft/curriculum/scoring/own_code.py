@@ -117,7 +117,8 @@ def _installed_digests(tops: Iterable[str], named: str) -> list[str]:
     used: set[installed.Distribution] = set()
     for top in set(tops) - {"", installed.OURS}:
         spec = getattr(sys.modules.get(top), "__spec__", None) or _found(top, None)
-        for place in [] if spec is None else _places_of(spec):
+        places = [] if spec is None else _places_of(spec)
+        for place in places:
             used |= {found for found in installed.distributions_at(place) if found.is_the_users or top == named}
     return sorted(distribution.digest for distribution in used | installed.all_of_the_users()) if used else []
 
