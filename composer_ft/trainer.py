@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import inspect
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -342,6 +343,16 @@ class Trainer(HookedTrainer):
             self._session.policy.propose(SaveReason.USER)
         else:
             self._extra_saves.save(self.state)
+
+    def close(self) -> None:
+        """As Composer's, but while an error is being handled it does not wait for the other ranks.
+
+        They may still be within a step, and would wait for this one until ``dist_timeout``.
+        """
+        if isinstance(sys.exception(), Exception):
+            self.engine.close()
+        else:
+            super().close()
 
     def _resumes_trunk(self, max_duration: Any) -> Resumes:
         """A script with the ``max_duration`` of the trunk's first fit is the trunk's script, and resumes that."""

@@ -10,7 +10,7 @@ from composer_ft.testing import Kill, KillTest
 from tests import parts
 from tests.curriculum.chat_models import curriculum, jsonl, watched
 from tests.curriculum.files import as_script, command, stage, train, write
-from tests.ranks import on_ranks, streaming_lock
+from tests.ranks import exit_codes, on_ranks, streaming_lock
 
 MLP = {"name": "mlp", "in_features": 2, "num_classes": 3, "hidden": [4]}
 POINTS = {"points": {"name": "spirals", "samples": 13}}
@@ -55,6 +55,15 @@ def test_an_added_stage_warns_if_it_cannot_continue_a_stream(tmp_path, llama, ra
     file = curriculum(tmp_path, llama, *stages, num_workers=workers, **keys)
     warnings = on_ranks(ranks, lambda: parts.warned(train, file)[1])[0]
     assert any(text.startswith("A stream of an earlier fit begins again") and cause in text for text in warnings)
+
+
+def test_an_error_on_one_rank_ends_all_at_once(tmp_path):
+    def fail_on_one():
+        if torch.distributed.get_rank():
+            raise ValueError("a bad row")
+
+    file = write(tmp_path, stage("a", "4ba"), dist_timeout="10min")
+    assert exit_codes(2, lambda: train(file, parts.At(2, fail_on_one))) == [1, 1]
 
 
 def test_blank_lines_do_not_all_go_to_one_rank(tmp_path, llama):
