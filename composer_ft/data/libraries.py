@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import posixpath
 import sys
 from pathlib import Path
 from typing import Any
@@ -142,9 +143,8 @@ def describe_dataset(dataset: Any) -> Config | None:
 def _source_of_shards(stream: Any, first_shard: Any) -> str:
     """A cache may be anywhere, and may hold nothing yet."""
     raw, compressed = first_shard.file_pairs[0]
-    if stream.remote:
-        return f"{stream.remote}/{stream.split}"
-    return str(Path(stream.local, stream.split, (compressed or raw).basename))
+    folder = str(stream.remote or stream.local)
+    return posixpath.join(folder.rstrip("/"), stream.split, (compressed or raw).basename)
 
 
 def _digest(value: Any) -> str:

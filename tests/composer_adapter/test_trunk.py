@@ -302,6 +302,18 @@ def test_streams_differ_by_their_folders_and_by_the_contents_of_their_shards(tmp
     assert web == again != math
 
 
+def test_a_streams_cache_and_settings_do_not_count_as_its_files(tmp_path, monkeypatch):
+    def digest():
+        settings = {"log": "train.log", "seed": 1}
+        return digest_of_files(Lines(["cache", settings | {"parent": [settings]}]))
+
+    monkeypatch.chdir(tmp_path)
+    before = digest()
+    Path("cache").mkdir()
+    Path("train.log").write_text("step 1")
+    assert digest() == before
+
+
 def test_the_trunks_own_script_is_told_what_it_repeats_and_that_its_schedule_is_spent(tmp_path):
     def script(name, **options):
         net = parts.model()

@@ -190,7 +190,7 @@ class DelegateCursor(SeededCursor):
             is_over_on_any = self.ends_on_all_ranks and on_any_rank(self.found_its_pass_over)
         if batches is None or not is_over_on_any or first_difference(self._epoch_start, self._unread) is None:
             return batches
-        log_info("Another rank has no batch of its stream left, so this one begins a new pass too.", any_rank=True)
+        log_info("Another rank has got no batch from its stream, so this one begins a new pass too.", any_rank=True)
         return self._from(self._unread)
 
     def _from(self, state: Any) -> Iterator[Any] | None:
