@@ -116,7 +116,7 @@ class Layout:
         if self.curriculum.kind_of(name) == "hf" and self.curriculum.is_a_built_in_stream(name):
             return True
         is_counted = editions.continues_sources(self.edition) and sources.plain_use(record) is not None
-        return record.now.batch_in_epoch in (0, record.epoch_length) or (stage.is_mixture and is_counted)
+        return record.has_ended_its_pass or (stage.is_mixture and is_counted)
 
     def _continues_a_source(self, stage: Stage, before: Sequence[Stage]) -> bool:
         """Whether a stage on one dataset takes up a pass that those ``before`` it, as they train, have left open."""

@@ -63,6 +63,11 @@ class FitRecord:
         """The batch that it has reached on the run's clock."""
         return self.on_run_clock(self.now).batch
 
+    @property
+    def has_ended_its_pass(self) -> bool:
+        """Whether it stands at an epoch's edge, and so has left none of its data half read."""
+        return self.now.batch_in_epoch in (0, self.epoch_length)
+
     def on_run_clock(self, moment: Stamp) -> Stamp:
         return moment.moved(self.start, to=self.run_start)
 

@@ -56,7 +56,7 @@ def continued_stream(ledger: Ledger, record: FitRecord) -> str | None:
 def _why_begun_anew(ledger: Ledger, record: FitRecord) -> str | None:
     """For a script's stream, and for what a curriculum cannot see in its file. A mixture has no epochs."""
     saved = _last_use(ledger, record)
-    if saved is None or saved in ledger.own_records or _has_ended_its_pass(saved) or "sources" in record.setup["data"]:
+    if saved is None or saved in ledger.own_records or saved.has_ended_its_pass or "sources" in record.setup["data"]:
         return None
     changes = data_changes(saved, record.setup)
     cause = "; ".join(f"{change.label}: {change.saved} then, {change.now} now" for change in changes)
@@ -79,10 +79,6 @@ def _last_use(ledger: Ledger, record: FitRecord) -> FitRecord | None:
 def _shows_other_data(change: Change, saved: FitRecord, record: FitRecord) -> bool:
     """A curriculum names its data, which is then the same even if some rows were edited."""
     return change.key == "data" and not (change.label.endswith(FINGERPRINT) and are_stages(saved.setup, record.setup))
-
-
-def _has_ended_its_pass(record: FitRecord) -> bool:
-    return record.now.batch_in_epoch in (0, record.epoch_length)
 
 
 def _is_the_same_fit(saved: FitRecord, record: FitRecord) -> bool:
@@ -112,4 +108,4 @@ def _is_continued(saved: FitRecord, record: FitRecord, key: tuple[Any, ...] | No
     keys = _samples_of(saved)
     if None not in keys:
         return key in keys
-    return _has_ended_its_pass(saved) or (saved is previous and record.start.batch_in_epoch > 0)
+    return saved.has_ended_its_pass or (saved is previous and record.start.batch_in_epoch > 0)

@@ -46,7 +46,7 @@ def is_library(place: str) -> bool:
 def distributions_at(place: str) -> list[Distribution]:
     """Those that a file or a folder belongs to, wherever they were installed. Several can share a namespace."""
     path = Path(place)
-    found = (_distributions_in(part.parent).get(_top_of(part.name)) for part in (path, *path.parents))
+    found = (_distributions_in(part.parent).get(top_of(part.name)) for part in (path, *path.parents))
     return next(filter(None, found), [])
 
 
@@ -61,7 +61,7 @@ def _distributions_in(folder: Path) -> dict[str, list[Distribution]]:
     by_name: dict[str, list[Distribution]] = {}
     for notes in importlib.metadata.distributions(path=[str(folder)]):
         hashes = _files_of(notes, is_in_a_site=str(folder) in _SITES)
-        names = set(map(_top_of, hashes))
+        names = set(map(top_of, hashes))
         distribution = Distribution(folder, hashes, OURS not in names and _is_a_copy_of_the_users(notes))
         for name in names:
             by_name.setdefault(name, []).append(distribution)
@@ -75,7 +75,7 @@ def _files_of(notes: importlib.metadata.Distribution, is_in_a_site: bool) -> dic
     # Debian lists no files. Elsewhere such notes are those that a build leaves in a project's own folder.
     if not files and is_in_a_site:
         files = dict.fromkeys((notes.read_text("top_level.txt") or "").split(), "")
-    return {name: noted for name, noted in files.items() if _top_of(name).isidentifier() and not name.endswith(".pyc")}
+    return {name: noted for name, noted in files.items() if top_of(name).isidentifier() and not name.endswith(".pyc")}
 
 
 def _is_a_copy_of_the_users(notes: importlib.metadata.Distribution) -> bool:
@@ -85,5 +85,6 @@ def _is_a_copy_of_the_users(notes: importlib.metadata.Distribution) -> bool:
     return bool(origin) and not origin.get("dir_info", {}).get("editable") and not is_condas
 
 
-def _top_of(name: str) -> str:
+def top_of(name: str) -> str:
+    """The name under which a module, or an installed file, is first imported."""
     return name.partition("/")[0].partition(".")[0]

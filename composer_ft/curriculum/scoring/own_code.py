@@ -69,7 +69,7 @@ def digests_of(component: str, modules: Iterable[str]) -> list[str]:
             digests[name], imports = parsed
             waiting |= {spec.parent or "", *_absolute(imports, spec.parent)} - digests.keys()
     of_files = [digest for _, digest in sorted(digests.items()) if digest is not None]
-    return [*of_files, *_installed_digests(map(_top_of, digests), _top_of(named))]
+    return [*of_files, *_installed_digests(map(installed.top_of, digests), installed.top_of(named))]
 
 
 def _own_spec(name: str) -> ModuleSpec | None:
@@ -106,7 +106,7 @@ def _places_of(spec: ModuleSpec) -> list[str]:
 
 
 def _is_own(name: str, places: Iterable[str]) -> bool:
-    return _top_of(name) != installed.OURS and not all(map(installed.is_library, places))
+    return installed.top_of(name) != installed.OURS and not all(map(installed.is_library, places))
 
 
 def _installed_digests(tops: Iterable[str], named: str) -> list[str]:
@@ -121,10 +121,6 @@ def _installed_digests(tops: Iterable[str], named: str) -> list[str]:
         for place in places:
             used |= {found for found in installed.distributions_at(place) if found.is_the_users or top == named}
     return sorted(distribution.digest for distribution in used | installed.all_of_the_users()) if used else []
-
-
-def _top_of(name: str) -> str:
-    return name.partition(".")[0]
 
 
 def _absolute(names: Iterable[str], package: str | None) -> Iterator[str]:
